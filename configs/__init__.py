@@ -1,0 +1,1 @@
+"""Typed settings, DeepSpeed presets and the demo."""

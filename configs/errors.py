@@ -1,0 +1,27 @@
+"""Failures that are explained in one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """A job cannot go on, for a cause that the message names."""
+
+    exit_status = 1
+
+
+class UserError(RunError, ValueError):
+    """A mistake in settings or data. The message names the cause and the mend."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing when none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without the pages of advice that may follow."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,151 @@
+"""The settings of a training run. Each is declared here once, as flag, config key and help text."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+import platformdirs
+from pydantic import AliasChoices, Field, field_validator, model_validator
+
+from shardtune.configs.base import FullPath, Paths, Settings
+from shardtune.configs.dialogue import PackingSettings, SampleSettings
+
+FORMAT_VERSION = 1
+
+Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+
+class ModelSettings(Settings):
+    """Model"""
+
+    model: str = Field("", description="A Hugging Face hub name or a folder.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="The rate of every dropout in the model.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+
+    @field_validator("model")
+    @classmethod
+    def _locate_folder(cls, model: str) -> str:
+        folder = Path(model).expanduser()
+        return str(folder.absolute()) if model and (folder / "config.json").is_file() else model
+
+
+class CacheSettings(Settings):
+    """Cache"""
+
+    cache_dir: FullPath = Field(
+        default_factory=lambda: platformdirs.user_cache_path("shardtune"),
+        description="Where tokenised data is kept. Default: the user's cache folder.",
+    )
+
+
+class DataSettings(Settings):
+    """Data"""
+
+    data: Paths = Field([], description="The files to train on.")
+    val_data: Paths = Field([], description="Files to validate on, in place of a part of --data.")
+    val_ratio: float = Field(0.1, ge=0, lt=1, description="The share of --data held out for validation; 0 for none.")
+    task: Literal["dialogue"] | None = Field(None, description="The kind of data. Default: told from the files.")
+    max_length: int = Field(
+        2048,
+        ge=2,
+        validation_alias=AliasChoices("max_length", "sequence_length", "block_size"),
+        description="The most tokens in a sample. The default shrinks to fit the model.",
+    )
+    max_samples: int | None = Field(None, ge=1, description="Use only the first samples of each split.")
+    seed: int = Field(42, ge=0, lt=2**32, description="Decides the validation split and the order of examples.")
+
+
+class BatchSettings(Settings):
+    """Batches"""
+
+    total_batch_size: int = Field(64, ge=1, description="Samples in one optimiser step, over all ranks.")
+    batch_size: int = Field(4, ge=1, description="A micro-batch holds batch_size x max_length tokens at most.")
+    gradient_accumulation_steps: int | None = Field(
+        None, ge=1, description="Sets the total to batch_size x this x ranks. Default: derived from the total."
+    )
+
+
+class OptimizerSettings(Settings):
+    """Optimiser"""
+
+    learning_rate: float = Field(1e-5, ge=0, description="AdamW's peak learning rate.")
+    lr_schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="The decay after warm-up.")
+    min_lr: float = Field(0.0, ge=0, description="The learning rate that the decay heads for.")
+    warmup_steps: int | None = Field(None, ge=0, description="Steps of linear warm-up. Default: 3% of the run.")
+    adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of Adam's first moment.")
+    adam_beta2: float = Field(0.999, ge=0, lt=1, description="Decay of Adam's second moment.")
+    adam_eps: float = Field(1e-8, gt=0, description="Adam's epsilon.")
+    weight_decay: float = Field(0.01, ge=0, description="Applied to all weights but norms and biases.")
+    max_grad_norm: float = Field(1.0, ge=0, description="Clip the gradient to this norm; 0 for no clipping.")
+
+
+class DurationSettings(Settings):
+    """Length of the run"""
+
+    max_epochs: int | None = Field(3, ge=1, description="Passes over the data; no limit if only --max_steps is given.")
+    max_steps: int | None = Field(None, ge=1, description="Stop after this many optimiser steps.")
+    eval_interval: int = Field(
+        200, ge=0, description="Steps between evaluations, besides those at the start and each epoch's end; 0 for none."
+    )
+    early_stopping_patience: int | None = Field(
+        None, ge=1, description="Stop after this many evaluations in a row with no improvement."
+    )
+    early_stopping_threshold: float = Field(0.0, ge=0, description="val/loss must fall by more than this to improve.")
+
+
+class EngineSettings(Settings):
+    """Engine"""
+
+    deepspeed: str = Field("zero2", description="A preset (zero2, zero3) or a DeepSpeed JSON file.")
+    precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, else fp32.")
+    grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = Field(
+        "fp32", description="The type in which gradients are summed over micro-batches and ranks."
+    )
+    activation_checkpointing: bool = Field(False, description="Recompute activations, to save device memory.")
+
+
+class OutputSettings(Settings):
+    """Output"""
+
+    output_dir: FullPath | None = Field(None, description="The run's folder. Default: a new one under outputs/.")
+    eval_generations: int = Field(0, ge=0, description="Texts to generate at each evaluation.")
+    wandb_project: str | None = Field(None, description="Default: $WANDB_PROJECT, else shardtune.")
+    wandb_run_name: str | None = Field(None, description="Default: $WANDB_NAME, else the name of the run's folder.")
+    format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="The version of a config file.")
+
+
+class TrainSettings(
+    OutputSettings,
+    EngineSettings,
+    DurationSettings,
+    OptimizerSettings,
+    BatchSettings,
+    PackingSettings,
+    SampleSettings,
+    CacheSettings,
+    DataSettings,
+    ModelSettings,
+):
+    """Everything that `train` takes."""
+
+    @model_validator(mode="after")
+    def _check_dtypes(self) -> Self:
+        if self.precision != "auto" and self.grad_accum_dtype not in ("fp32", self.precision):
+            raise ValueError(
+                f"--grad_accum_dtype {self.grad_accum_dtype} does not go with --precision {self.precision}: "
+                "sum gradients in fp32 or in the model's own type."
+            )
+        return self
+
+
+class PlanSettings(TrainSettings):
+    """Plan"""
+
+    world_size: int = Field(1, ge=1, description="The number of ranks to plan for.")
+    as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")
+
+
+class PreviewSettings(TrainSettings):
+    """Preview"""
+
+    limit: int = Field(5, ge=0, description="The number of samples to show; 0 for all.")
+    as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print a line of JSON per sample.")

@@ -1,0 +1,126 @@
+"""From a preset or a user's DeepSpeed file to the config that the engine is given.
+
+A file may state what flags state too: batch sizes, precision, the optimiser, the schedule. Such a value counts as
+that flag, so the settings stay the one source of truth, and the engine's config is written from them.
+"""
+
+from collections.abc import Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.files import read_config
+from shardtune.configs.train import TrainSettings
+
+S = TypeVar("S", bound=TrainSettings)
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("zero*.json"))}
+
+_FLAG_OF_KEY = {
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "gradient_clipping": "max_grad_norm",
+    "data_types.grad_accum_dtype": "grad_accum_dtype",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.eps": "adam_eps",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "learning_rate",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
+}
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_REPLACED_BY_SETTINGS = ("optimizer", "scheduler", "train_batch_size")
+
+
+def read_zero_config(name: str) -> dict[str, Any]:
+    """The preset or file `name`, with each "auto" replaced by the preset's value or left to the settings."""
+    path = PRESETS.get(name, Path(name).expanduser())
+    if not path.is_file():
+        raise UserError(
+            f"--deepspeed {name} is neither a file nor a preset ({', '.join(PRESETS)}).{suggestion(name, PRESETS)}"
+        )
+    config = read_config(path)
+    stage = _lookup(config, "zero_optimization.stage")
+    if stage not in (2, 3):
+        raise UserError(f"{path}: zero_optimization.stage is {stage}; it must be 2 or 3.")
+    return _resolve_auto(config, read_config(PRESETS[f"zero{int(stage)}"]))
+
+
+def adopt_zero_config(settings: S, example_size: int = 1) -> S:
+    """`settings` with the values that their DeepSpeed file states. A value that contradicts a flag is refused.
+
+    The file counts batches in examples, each of which is `example_size` of what --total_batch_size counts.
+    """
+    config = read_zero_config(settings.deepspeed)
+    stated = _stated_settings(config, settings.deepspeed)
+    if examples := config.get("train_batch_size"):
+        stated["train_batch_size"] = ("total_batch_size", examples * example_size)
+    for key, (name, value) in stated.items():
+        chosen = settings.given().get(name, "auto")
+        settings = settings.with_values(**{name: value})
+        if chosen not in ("auto", getattr(settings, name)):
+            raise UserError(
+                f"{settings.deepspeed} sets {key} to {value}, but --{name} is {chosen}. "
+                'Make them agree, or write "auto" in the file.'
+            )
+    if _lookup(config, f"{settings.precision}.enabled") is False:
+        raise UserError(
+            f"{settings.deepspeed} sets {settings.precision}.enabled to false, but --precision is "
+            f'{settings.precision}. Make them agree, or write "auto" in the file.'
+        )
+    if _lookup(config, "bf16.enabled") is False and settings.precision == "auto":
+        settings = settings.with_values(precision="fp32")
+    return settings
+
+
+def engine_config(settings: TrainSettings, accumulation_steps: int) -> dict[str, Any]:
+    """The config for `deepspeed.initialize`. The settings' precision must have been resolved."""
+    config = read_zero_config(settings.deepspeed)
+    return {key: value for key, value in config.items() if key not in _REPLACED_BY_SETTINGS} | {
+        "train_micro_batch_size_per_gpu": settings.batch_size,
+        "gradient_accumulation_steps": accumulation_steps,
+        # Packing and short last steps vary the count of micro-batches, so the loop says when a step ends.
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": settings.max_grad_norm,
+        "bf16": config.get("bf16", {}) | {"enabled": settings.precision == "bf16"},
+        "fp16": config.get("fp16", {}) | {"enabled": settings.precision == "fp16"},
+        "data_types": config.get("data_types", {}) | {"grad_accum_dtype": settings.grad_accum_dtype},
+        # Without this, gradients are summed in fp32 over micro-batches but in 16 bits over ranks.
+        "communication_data_type": config.get("communication_data_type", settings.grad_accum_dtype),
+        # Offloading would otherwise insist on an optimiser that has to be compiled.
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _stated_settings(config: Mapping[str, Any], source: str) -> dict[str, tuple[str, Any]]:
+    """The file's key -> (the setting that it stands for, its value)."""
+    stated = {key: (name, _lookup(config, key)) for key, name in _FLAG_OF_KEY.items()}
+    for index, beta in enumerate(_lookup(config, "optimizer.params.betas") or ()):
+        stated[f"optimizer.params.betas[{index}]"] = (f"adam_beta{index + 1}", beta)
+    for precision in ("bf16", "fp16"):
+        if _lookup(config, f"{precision}.enabled"):
+            stated[precision] = ("precision", precision)
+    if (optimizer := _lookup(config, "optimizer.type")) and str(optimizer).lower() not in ("adam", "adamw"):
+        raise UserError(f"{source}: optimizer.type is {optimizer}, but shardtune trains with AdamW. Remove it.")
+    if scheduler := _lookup(config, "scheduler.type"):
+        if scheduler not in _SCHEDULES:
+            raise UserError(f"{source}: scheduler.type is {scheduler}; it must be one of {', '.join(_SCHEDULES)}.")
+        stated["scheduler.type"] = ("lr_schedule", _SCHEDULES[scheduler])
+    return {key: (name, value) for key, (name, value) in stated.items() if value is not None}
+
+
+def _lookup(config: Mapping[str, Any], dotted_key: str) -> Any:
+    return reduce(lambda node, key: node.get(key) if isinstance(node, dict) else None, dotted_key.split("."), config)
+
+
+def _resolve_auto(config: Mapping[str, Any], preset: Mapping[str, Any]) -> dict[str, Any]:
+    resolved = dict[str, Any]()
+    for key, value in config.items():
+        if isinstance(value, dict):
+            resolved[key] = _resolve_auto(value, preset.get(key, {}))
+        elif value != "auto":
+            resolved[key] = int(value) if isinstance(value, float) and value.is_integer() else value
+        elif key in preset:
+            resolved[key] = preset[key]
+    return resolved

@@ -1,0 +1,1 @@
+"""From users' files to micro-batches. Nothing here knows DeepSpeed."""

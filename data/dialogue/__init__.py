@@ -1,0 +1,1 @@
+"""Dialogues: items -> samples -> token ids -> prefix trees."""

@@ -1,0 +1,75 @@
+"""A step's samples -> each rank's micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.dialogue.samples import Sample, Samples
+from shardtune.data.dialogue.trees import Forest
+from shardtune.data.examples import Batch, Share
+from shardtune.data.order import shuffled
+
+Packing = Literal["trees", "unshared", "rows"]
+"""Prefix trees; the same packing with nothing shared; or padded rows, which every model takes."""
+
+_FILLER = [Sample(np.zeros(2, np.int32), prompt_length=2)]
+
+
+@dataclass
+class DialogueExamples:
+    samples: Samples
+    batch_size: int
+    max_length: int
+    packing: Packing
+    shuffle_unit: Literal["conversation", "sample"] | None
+    seed: int
+    _orders: dict[int, NDArray[np.int64]] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        """The samples' indices. Those of a conversation stay together, so that they meet in a step and share."""
+        if epoch not in self._orders:
+            units = np.arange(len(self)) if self.shuffle_unit == "sample" else self.samples.table["conversation"]
+            places = shuffled(units, int(units.max()) + 1, self.seed, epoch) if self.shuffle_unit else units
+            self._orders = {epoch: np.argsort(places, kind="stable")}
+        return self._orders[epoch]
+
+    def chosen(self, epoch: int, positions: range) -> list[Sample]:
+        return [self.samples[index] for index in self.order(epoch)[positions.start : positions.stop]]
+
+    def pack(self, samples: Sequence[Sample], world_size: int) -> list[Forest]:
+        """The micro-batches of all ranks, equally many for each."""
+        if self.packing != "rows":
+            return Forest.of(samples, self.packing == "trees").split(self.batch_size * self.max_length, world_size)
+        count = -(-len(samples) // (self.batch_size * world_size)) * world_size
+        by_length = sorted(samples, key=lambda sample: len(sample.ids))  # so that little is padding
+        groups = np.array_split(np.arange(len(samples)), count)
+        return [Forest.of([by_length[index] for index in group], share_prefixes=False) for group in groups]
+
+    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+        samples = self.chosen(epoch, positions)
+        parts = self.pack(samples, world_size)
+        mine = [part if part.samples else Forest.of(_FILLER) for part in parts[rank::world_size]]
+        return Share(
+            batches=[padded_rows(part.samples) if self.packing == "rows" else part.batch() for part in mine],
+            supervised=sum(len(sample.ids) - sample.prompt_length for sample in samples),
+            samples=len(samples),
+            tokens=sum(part.tokens for part in parts),
+            attended=sum(part.attended for part in parts),
+        )
+
+
+def padded_rows(samples: Sequence[Sample]) -> Batch:
+    """A row per sample. Padding follows the sample, where causal attention cannot see it, so it needs no mask."""
+    ids = np.zeros((len(samples), max(len(sample.ids) for sample in samples)), np.int64)
+    predicts_target = np.zeros(ids.shape, bool)
+    for row, sample in enumerate(samples):
+        ids[row, : len(sample.ids)] = sample.ids
+        predicts_target[row, sample.prompt_length - 1 : len(sample.ids) - 1] = True
+    loss_at = np.flatnonzero(predicts_target)
+    return {"ids": ids, "loss_at": loss_at, "labels": ids.ravel()[loss_at + 1]}

@@ -1,0 +1,62 @@
+"""Tokenised samples on disk: one flat array of ids, and a table of where each sample lies in it."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+_ID = np.dtype("<i4")
+_ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("prompt_length", "<i4"), ("conversation", "<i8")])
+
+
+@dataclass(frozen=True)
+class Sample:
+    ids: Ids
+    prompt_length: int
+    """The ids after the prompt are the target."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Mapped from disk, so the ranks of a node share one copy."""
+
+    ids: Ids
+    table: NDArray[np.void]
+
+    @classmethod
+    def open(cls, folder: Path, split: str) -> Self:
+        ids, table = folder / f"{split}.ids", folder / f"{split}.table"
+        if not table.stat().st_size:  # an empty file cannot be mapped
+            return cls(np.empty(0, _ID), np.empty(0, _ROW))
+        return cls(np.asarray(np.memmap(ids, _ID, mode="r")), np.asarray(np.memmap(table, _ROW, mode="r")))
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Sample:
+        start, length, prompt_length, _ = self.table[index].item()
+        return Sample(self.ids[start : start + length], prompt_length)
+
+
+class SampleWriter:
+    def __init__(self, folder: Path, split: str, files: ExitStack) -> None:
+        self.ids = files.enter_context((folder / f"{split}.ids").open("wb"))
+        self.table = files.enter_context((folder / f"{split}.table").open("wb"))
+        self.samples = self.tokens = self.highest_id = 0
+
+    def add(self, prompt: list[int], target: list[int], conversation: int) -> None:
+        ids = np.array(prompt + target, _ID)
+        self.ids.write(ids.tobytes())
+        self.table.write(np.array([(self.tokens, len(ids), len(prompt), conversation)], _ROW).tobytes())
+        self.samples += 1
+        self.tokens += len(ids)
+        self.highest_id = max(self.highest_id, int(ids.max()))

@@ -1,0 +1,89 @@
+"""Prefix trees: samples that begin alike share those tokens.
+
+Sorted by their ids, samples are the leaves of a trie from left to right, and each adds only what follows the
+prefix that it has in common with the one before. Writing those additions one after another is the trie laid out
+depth first, so no trie is ever built.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.dialogue.samples import Ids, Sample
+from shardtune.data.examples import Batch
+
+
+@dataclass(frozen=True)
+class Forest:
+    samples: Sequence[Sample]
+    lengths: NDArray[np.int64]
+    shared: NDArray[np.int64]
+    """How many of each sample's first tokens are those of the sample before it."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], share_prefixes: bool = True) -> Self:
+        shared = np.zeros(len(samples), np.int64)
+        if share_prefixes:
+            samples = sorted(samples, key=lambda sample: sample.ids.tobytes())
+            shared[1:] = [_common_length(before.ids, after.ids) for before, after in pairwise(samples)]
+        return cls(samples, np.array([len(sample.ids) for sample in samples], np.int64), shared)
+
+    @property
+    def tokens(self) -> int:
+        return int((self.lengths - self.shared).sum())
+
+    @property
+    def attended(self) -> int:
+        """The pairs of a token and one that it attends to: itself and its ancestors."""
+        return int((self.lengths * (self.lengths + 1) - self.shared * (self.shared + 1)).sum()) // 2
+
+    def split(self, capacity: int, multiple_of: int) -> list["Forest"]:
+        """The fewest parts of at most `capacity` tokens whose count is a multiple as asked, the largest made as
+        small as can be. A tree that is cut repeats its trunk; parts that are not needed are empty."""
+        added = np.cumsum(self.lengths - self.shared)
+
+        def bounds(limit: int) -> list[int]:
+            cuts = [0]
+            while (first := cuts[-1]) < len(added):
+                cuts.append(int(added.searchsorted(added[first] - self.lengths[first] + limit, side="right")))
+            return cuts
+
+        longest = int(self.lengths.max())
+        assert longest <= capacity
+        count = -(-(len(bounds(capacity)) - 1) // multiple_of) * multiple_of
+        limits = range(max(longest, self.tokens // count), capacity + 1)
+        cuts = bounds(limits[bisect_left(limits, True, key=lambda limit: len(bounds(limit)) - 1 <= count)])
+        cuts += [len(added)] * (count + 1 - len(cuts))
+        return [self._part(start, stop) for start, stop in pairwise(cuts)]
+
+    def _part(self, start: int, stop: int) -> "Forest":
+        shared = self.shared[start:stop].copy()
+        shared[:1] = 0
+        return Forest(self.samples[start:stop], self.lengths[start:stop], shared)
+
+    def batch(self) -> Batch:
+        """One row of nodes. Node q attends to node k when k <= q < end[k], and node loss_at[i] predicts labels[i]."""
+        ids, depth, end = (np.empty(self.tokens, np.int64) for _ in range(3))
+        path = np.empty(self.lengths.max(), np.int64)  # the nodes of the latest sample, from its root
+        loss_at, written, open_length = [], 0, 0
+        for sample, length, shared in zip(self.samples, self.lengths, self.shared, strict=True):
+            end[path[shared:open_length]] = written
+            nodes = np.arange(written, written + length - shared)
+            path[shared:length], ids[nodes], depth[nodes] = nodes, sample.ids[shared:], np.arange(shared, length)
+            loss_at.append(path[sample.prompt_length - 1 : length - 1].copy())
+            written, open_length = written + len(nodes), length
+        end[path[:open_length]] = written
+        labels = np.concatenate([sample.ids[sample.prompt_length :] for sample in self.samples], dtype=np.int64)
+        return {"ids": ids[None], "loss_at": np.concatenate(loss_at), "labels": labels, "depth": depth, "end": end}
+
+
+def _common_length(left: Ids, right: Ids) -> int:
+    length = min(len(left), len(right))
+    differs = left[:length] != right[:length]
+    first = int(differs.argmax())
+    return first if differs[first] else length

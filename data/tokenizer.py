@@ -1,0 +1,45 @@
+"""Loading a tokenizer, and telling one from another."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from shardtune.configs.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@contextmanager
+def loading(what: str, name: str) -> Iterator[None]:
+    """Explain a failure to load the `what` of the hub name or folder `name`."""
+    try:
+        yield
+    except Exception as error:  # the hub client, transformers and safetensors each raise their own kinds
+        if "trust_remote_code" in str(error):
+            mend = "It comes with its own code; if you trust that, add --trust_remote_code."
+        elif Path(name).is_dir():
+            mend = f"The folder cannot be used: {first_line(error)}"
+        else:
+            mend = f"It is not a folder, and the Hugging Face hub gave none. Check the name. ({first_line(error)})"
+        raise UserError(f"Cannot load the {what} {name}. {mend}") from error
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+    from transformers import AutoTokenizer
+
+    with loading("tokenizer of", name):
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder with no tokenizer
+        raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into that folder.")
+    return tokenizer
+
+
+def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
+    """Equal for tokenizers that give equal ids, wherever they were loaded from."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(f"{rules}{tokenizer.bos_token}{tokenizer.eos_token}".encode()).hexdigest()

@@ -1,0 +1,76 @@
+"""What every command does around its work: set up the console, and explain a failure once."""
+
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from shardtune.configs.base import Settings
+from shardtune.configs.errors import RunError
+from shardtune.launch.flags import parse_flags
+
+S = TypeVar("S", bound=Settings)
+
+# The libraries read these when they are imported, which is why commands import them late.
+_QUIET = {
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "WANDB_SILENT": "true",
+}
+
+
+def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | None) -> None:
+    """Parse the command line into `kind` and do the `work`, whose name and docstring are the command's."""
+    verbose = False
+    try:
+        settings = parse_flags(kind, work.__name__, str(work.__doc__), argv)
+        verbose = settings.verbose
+        _set_up_logging(verbose)
+        work(settings)
+    except RunError as error:
+        _report_once(traceback.format_exc() if verbose else f"error: {error}")
+        sys.exit(error.exit_status)
+    except BrokenPipeError:  # the reader, `head` for one, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + record.getMessage(), file=sys.stderr)
+
+
+def _set_up_logging(verbose: bool) -> None:
+    log = logging.getLogger("shardtune")
+    log.handlers = [_AboveTheBar()]
+    log.propagate = False
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    if not verbose:
+        os.environ.update(_QUIET | os.environ)
+        warnings.simplefilter("ignore")
+        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def _report_once(message: str) -> None:
+    """Print `message`, unless another rank on this node has met a failure first.
+
+    torchrun ends all ranks as soon as one exits, so none may leave while the first is still printing.
+    """
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # .../attempt_N/LOCAL_RANK/error.json
+    if error_file.name != "error.json":
+        print(message, file=sys.stderr)
+        return
+    reported = error_file.parent.parent / "shardtune-reported"
+    with FileLock(reported.with_suffix(".lock")):
+        if not reported.exists():
+            print(f"\n{message}\n", file=sys.stderr, flush=True)
+            reported.touch()

@@ -1,0 +1,82 @@
+"""A command line made from a settings class."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+
+from pydantic import AliasChoices
+from pydantic.fields import FieldInfo
+
+from shardtune.configs.base import Settings
+from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.files import read_config
+
+S = TypeVar("S", bound=Settings)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def parse_flags(kind: type[S], name: str, description: str, argv: Sequence[str] | None = None) -> S:
+    """Settings from the command line, over those of its `--config` file."""
+    parser = _Parser(
+        prog=f"shardtune {name}",
+        usage="%(prog)s [--config FILE] [--SETTING VALUE ...]",
+        description=description,
+        argument_default=argparse.SUPPRESS,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="Settings in JSON, YAML or TOML. Flags win over the file.")
+    for heading, fields in topics(kind).items():
+        group = parser.add_argument_group(heading)
+        for setting, field in fields.items():
+            aliases = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [setting]
+            group.add_argument(*(f"--{alias}" for alias in aliases), dest=setting, **_how_to_parse(field))
+
+    parsed, unknown = parser.parse_known_args([_underscored(word) for word in (sys.argv[1:] if argv is None else argv)])
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        known = [f"--{key}" for key in (*kind.spellings(), "config")]
+        noun = "flag" if word.startswith("-") else "argument"
+        raise UserError(f"Unknown {noun} {word}.{suggestion(word, known) or ' See --help.'}")
+    flags = vars(parsed)
+    if path := flags.pop("config", None):
+        stored = kind.named(read_config(Path(path).expanduser()), path)
+        flags = {key: value for key, value in stored.items() if value is not None} | flags
+    return kind.parse(flags)
+
+
+def topics(kind: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
+    """A heading for each class that declares settings -> those settings."""
+    declared = {
+        str(topic.__doc__): {name: kind.model_fields[name] for name in topic.__annotations__}
+        for topic in (*reversed(kind.mro()[: kind.mro().index(Settings)]), Settings)
+    }
+    return {heading: fields for heading, fields in declared.items() if fields}
+
+
+def _underscored(word: str) -> str:
+    if not word.startswith("--"):
+        return word
+    flag, equals, value = word[2:].partition("=")
+    return f"--{flag.replace('-', '_')}{equals}{value}"
+
+
+def _how_to_parse(field: FieldInfo) -> dict[str, Any]:
+    """Arguments for `add_argument`. Values stay strings here: pydantic converts and checks them."""
+    text = str(field.description)
+    if not field.is_required() and not field.default_factory and field.default not in (None, "", []):
+        text += f" Default: {str(field.default).lower()}."
+    how: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
+    for kind in (field.annotation, *get_args(field.annotation)):
+        if kind is bool:
+            how |= {"nargs": "?", "const": True, "metavar": "true|false"}
+        elif get_origin(kind) is Literal:
+            how |= {"metavar": "|".join(get_args(kind))}
+        elif get_origin(kind) is list:
+            how |= {"nargs": "+"}
+    return how

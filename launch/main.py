@@ -1,0 +1,26 @@
+"""`shardtune COMMAND`: the same as `python launch/COMMAND.py`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "train": "train a model, under torchrun or alone as one rank",
+    "plan": "show what a run would do, without loading weights",
+    "preview": "show samples with the trained tokens marked",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="shardtune", epilog="`shardtune COMMAND --help` lists a command's flags.")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, job in COMMANDS.items():
+        commands.add_parser(name, help=job)
+    command = parser.parse_args(words[:1]).command
+    importlib.import_module(f"shardtune.launch.{command}").main(words[1:])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""python launch/preview.py --model MODEL --data FILE --limit 3"""
+
+import json
+import sys
+from collections.abc import Sequence
+from itertools import islice
+
+from shardtune.configs.train import PreviewSettings
+from shardtune.launch.console import run_command
+
+# Users' text must not steer the terminal, so control characters are shown as escapes.
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+
+
+def preview(settings: PreviewSettings) -> None:
+    """Show samples as the model sees them, with the trained tokens between ⟦ and ⟧. Takes train's flags."""
+    from shardtune.trainers.plan import open_task
+
+    green, plain = ("\033[1;32m", "\033[0m") if sys.stdout.isatty() else ("", "")
+    for number, sample in enumerate(islice(open_task(settings).previews(), settings.limit or None), start=1):
+        if settings.as_json:
+            print(json.dumps(sample))
+        else:
+            print(
+                f"--- {number}. {sample['split']}: {len(sample['input_ids'])} tokens, {sum(sample['loss_mask'])} trained"
+            )
+            print(f"{sample['prompt'].translate(_ESCAPES)}{green}⟦{sample['target'].translate(_ESCAPES)}⟧{plain}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(preview, PreviewSettings, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The loop, the engine, the tasks and the records of a run."""

@@ -1,0 +1,152 @@
+"""The task's module under DeepSpeed."""
+
+import io
+import math
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from copy import deepcopy
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Batch, Share
+from shardtune.trainers.deepspeed_private import skip_shared_memory_op
+from shardtune.trainers.plan import Plan
+from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.weights import full_shape
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_COLLECTIVE_LIMIT = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    grad_norm: float
+    """Before clipping."""
+    applied: bool
+    """False when the gradient was not finite, and the weights were left as they were."""
+
+
+class Engine:
+    """All ranks call each method together."""
+
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        self.ranks = ranks
+        settings, config = plan.settings, plan.engine_config
+        dtype = _DTYPES[settings.precision]
+        if dtype not in deepspeed.get_accelerator().supported_dtypes():
+            raise UserError(f"--precision {settings.precision} is not supported on this device. Leave it at auto.")
+        if ranks.device.type == "cpu":
+            skip_shared_memory_op()
+
+        with redirect_stdout(sys.stderr if settings.verbose else io.StringIO()):  # DeepSpeed prints as it starts
+            deepspeed.init_distributed(dist.get_backend())
+            torch.manual_seed(settings.seed)
+            with _partitioned_loading(config):
+                self.module = plan.task.load_model(dtype)
+            _keep_experts_together(self.module)
+            self.deepspeed, *_ = deepspeed.initialize(
+                model=self.module, optimizer=_adamw(self.module, settings), config=deepcopy(config)
+            )
+        torch.manual_seed(settings.seed + 1 + ranks.rank)  # dropout differs between ranks
+        # ZeRO communicates in a group of its own, which does not inherit the default group's limit.
+        for group in (dist.group.WORLD, self.deepspeed.data_parallel_group):
+            group.set_timeout(_COLLECTIVE_LIMIT)
+
+    def update(self, share: Share, learning_rate: float) -> Update:
+        """One optimiser step on the mean loss over all ranks' supervised items."""
+        self.deepspeed.train()
+        weight = self.ranks.world_size / share.supervised  # DeepSpeed averages gradients over ranks
+        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        for batch in share.batches:
+            loss = self.deepspeed(**self._on_device(batch))["loss"]
+            self.deepspeed.backward(loss * weight, scale_wrt_gas=False)
+            total += loss.detach()
+        for group in self.deepspeed.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.deepspeed.step()
+
+        applied = self.deepspeed.was_step_applied()
+        grad_norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.inf
+        return Update(self.ranks.sum(total).item() / share.supervised, grad_norm, applied)
+
+    def sums(self, shares: Iterable[Share]) -> tuple[dict[str, Tensor], int]:
+        """What the module returns, summed over all ranks' batches, and the count of supervised items."""
+        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.ranks.device))
+        supervised = 0
+        with self.inference():
+            for share in shares:
+                supervised += share.supervised
+                for batch in share.batches:
+                    for name, value in self.deepspeed(**self._on_device(batch)).items():
+                        totals[name] = totals[name] + value.double()
+        return {name: self.ranks.sum(total) for name, total in totals.items()}, supervised
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        self.deepspeed.eval()
+        with torch.no_grad():
+            yield
+        self.deepspeed.empty_partition_cache()  # ZeRO-3 holds on to weights for a backward pass that will not come
+
+    def full_weights(self) -> dict[str, Tensor]:
+        """The module's state dict in host memory, on the main rank. Tied weights stay one tensor."""
+        copies: dict[int, Tensor] = {}
+        state = self.module.state_dict(keep_vars=True)
+        for tensor in {id(tensor): tensor for tensor in state.values()}.values():
+            with deepspeed.zero.GatheredParameters([tensor]):  # one at a time, so that it fits on the device
+                if self.ranks.is_main:
+                    copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+        return {name: copies[id(tensor)] for name, tensor in state.items() if self.ranks.is_main}
+
+    def close(self) -> None:
+        self.deepspeed.destroy()
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {name: tensor.to(self.ranks.device, non_blocking=True) for name, tensor in batch.items()}
+
+
+@contextmanager
+def _partitioned_loading(config: dict[str, Any]) -> Iterator[None]:
+    """Under ZeRO-3, transformers partitions weights as it loads them for as long as this object is alive."""
+    announcement = HfDeepSpeedConfig(deepcopy(config))
+    try:
+        yield
+    finally:
+        del announcement
+        unset_hf_deepspeed_config()
+
+
+def _keep_experts_together(module: nn.Module) -> None:
+    """Ranks route to different experts, so ZeRO-3 must gather a block of them whole or wait for ever."""
+    blocks = {type(block) for block in module.modules() if "experts" in dict(block.named_children())}
+    if blocks:
+        deepspeed.utils.set_z3_leaf_modules(module, list(blocks))
+
+
+def _adamw(module: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
+    decayed, others = list[nn.Parameter](), list[nn.Parameter]()
+    for name, parameter in module.named_parameters():
+        if parameter.requires_grad:
+            owner = module.get_submodule(name.rpartition(".")[0])
+            is_exempt = len(full_shape(parameter)) < 2 or name.endswith("bias") or "Norm" in type(owner).__name__
+            (others if is_exempt else decayed).append(parameter)
+    groups = [{"params": decayed, "weight_decay": settings.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    return torch.optim.AdamW(
+        [group for group in groups if group["params"]],
+        lr=settings.learning_rate,
+        betas=(settings.adam_beta1, settings.adam_beta2),
+        eps=settings.adam_eps,
+        fused=True,
+    )

@@ -1,0 +1,38 @@
+"""Builds the next step's batches while this step runs."""
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+
+from shardtune.data.examples import Examples, Share
+from shardtune.trainers.ranks import Ranks
+
+
+def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[Share]:
+    """This rank's share, as tensors, of each span: an epoch and positions in its order."""
+
+    def build(epoch: int, positions: range) -> Share:
+        share = examples.share(epoch, positions, ranks.rank, ranks.world_size)
+        batches = [{name: tensor(array) for name, array in batch.items()} for batch in share.batches]
+        return replace(share, batches=batches)
+
+    def tensor(array: object) -> torch.Tensor:
+        values = torch.as_tensor(array)
+        return values.pin_memory() if on_gpu and values.is_cpu else values
+
+    def choose_device() -> None:
+        if on_gpu:  # a new thread starts on GPU 0, and would open a context there to pin memory
+            torch.cuda.set_device(ranks.device)
+
+    on_gpu = ranks.device.type == "cuda"
+    with ThreadPoolExecutor(1, "feed", choose_device) as worker:
+        ready = None
+        for span in spans:
+            upcoming = worker.submit(build, *span)
+            if ready:
+                yield ready.result()
+            ready = upcoming
+        if ready:
+            yield ready.result()

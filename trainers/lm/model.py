@@ -1,0 +1,111 @@
+"""A causal language model together with its loss, as the one module that DeepSpeed sees.
+
+Shapes are in the names: B rows, T tokens in a row, M loss terms, H hidden size, V vocabulary.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
+from shardtune.trainers.weights import count_parameters, full_shape
+
+LOGITS_AT_ONCE = 2**27
+"""512 MiB in fp32."""
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, lm: PreTrainedModel) -> None:
+        import deepspeed  # slow to import, and not needed for a plan
+
+        super().__init__()
+        self.lm = lm
+        self.text_config = lm.config.get_text_config()
+        self.own_attention_name = lm.config._attn_implementation
+        self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
+        self.chunks_logits = isinstance(lm.get_output_embeddings(), nn.Linear)
+        if self.chunks_logits:
+            # Calling the head once per chunk would make ranks with different counts of chunks gather differently.
+            # This has ZeRO-3 gather it once, for the whole of this module's forward and backward passes.
+            for parameter in lm.get_output_embeddings().parameters():
+                deepspeed.zero.register_external_parameter(self, parameter)
+
+    def forward(
+        self,
+        ids: Tensor,
+        labels: Tensor,
+        loss_at: Tensor | None = None,
+        depth: Tensor | None = None,
+        end: Tensor | None = None,
+        each: bool = False,
+    ) -> dict[str, Tensor]:
+        """The loss of predicting `labels` from the tokens at `loss_at`, or from all: summed, or for `each` label.
+
+        With `depth` and `end`, the one row of `ids` is a forest of prefix trees.
+        """
+        inputs = {"input_ids": ids, "use_cache": False}
+        if depth is not None and end is not None:
+            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end)}
+        supervised = slice(None) if loss_at is None else loss_at
+        if self.chunks_logits:
+            hidden_MH = self.lm.base_model(**inputs).last_hidden_state.flatten(0, 1)[supervised]
+            losses_M = self._chunked_losses(hidden_MH, labels.flatten())
+        else:
+            logits_MV = self.lm(**inputs).logits.flatten(0, 1)[supervised]
+            losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
+        return {"loss": losses_M if each else losses_M.sum()}
+
+    def _chunked_losses(self, hidden_MH: Tensor, labels_M: Tensor) -> Tensor:
+        """Logits exist for one chunk at a time. With no labels there is one empty chunk, so the head gets a gradient."""
+        head = self.lm.get_output_embeddings()
+        rows = max(1, LOGITS_AT_ONCE // head.out_features)
+        *earlier, last = zip(hidden_MH.split(rows), labels_M.split(rows), strict=True)
+        recomputed = [
+            checkpoint(self._losses, *chunk, head.weight, head.bias, use_reentrant=False) for chunk in earlier
+        ]
+        # The backward pass takes the last chunk first, so keeping its logits costs nothing.
+        return torch.cat([*recomputed, self._losses(*last, head.weight, head.bias)])
+
+    def _losses(self, hidden_MH: Tensor, labels_M: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
+        logits_MV = F.linear(hidden_MH, weight_VH, bias_V).float()
+        config = self.text_config
+        if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
+            logits_MV = logits_MV * scale
+        if cap := getattr(config, "final_logit_softcapping", None):
+            logits_MV = cap * torch.tanh(logits_MV / cap)
+        return F.cross_entropy(logits_MV, labels_M, reduction="none")
+
+    def use_trees(self, on: bool) -> None:
+        self.lm.set_attn_implementation(TREE_ATTENTION if on else self.own_attention_name)
+
+    @contextmanager
+    def own_attention(self) -> Iterator[None]:
+        used_trees = self.lm.config._attn_implementation == TREE_ATTENTION
+        self.use_trees(False)
+        try:
+            yield
+        finally:
+            self.use_trees(used_trees)
+
+    def multiplications(self) -> tuple[float, float, float]:
+        """Those of a forward pass: per token, per supervised token, and per pair of a query and a key."""
+        config, body = self.text_config, self.lm.base_model
+        per_token = float(count_parameters(body))
+        for name, module in body.named_modules():
+            if isinstance(module, nn.Embedding):
+                per_token -= count_parameters(module)
+            elif name.endswith(".experts") and (experts := _count_experts(module)):
+                per_token -= count_parameters(module) * (1 - getattr(config, "num_experts_per_tok", experts) / experts)
+        heads = getattr(config, "num_attention_heads", 0)
+        width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
+        return per_token, config.vocab_size * config.hidden_size, 2 * width * config.num_hidden_layers * bool(heads)
+
+
+def _count_experts(experts: nn.Module) -> int:
+    stacked = next(experts.parameters(recurse=False), None)
+    return len(list(experts.children())) if stacked is None else full_shape(stacked)[0]

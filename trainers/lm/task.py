@@ -1,0 +1,93 @@
+"""What all tasks on a causal language model share: its config, tokenizer, weights and export."""
+
+import logging
+from copy import deepcopy
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Share
+from shardtune.data.tokenizer import load_tokenizer
+from shardtune.trainers.lm.loading import dropout_rates, load_config, load_weights, with_dropout
+from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.probe import choose_head
+from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.task import Task
+
+log = logging.getLogger(__name__)
+
+_GENERATED_TOKENS = 40
+
+
+class LanguageTask(Task):
+    model: LanguageModel
+
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__(settings)
+        self.config = load_config(settings.model, settings.trust_remote_code)
+        self.vocab_size: int = self.config.get_text_config().vocab_size
+        self.tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
+        self.stop_ids: list[int] = [self.tokenizer.eos_token_id] if self.tokenizer.eos_token else []
+
+    @classmethod
+    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+        config = load_config(settings.model, settings.trust_remote_code).get_text_config()
+        positions = getattr(config, "max_position_embeddings", None) or settings.max_length
+        settings = settings.with_defaults(max_length=min(settings.max_length, positions))
+        if settings.max_length > positions:
+            raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
+        return settings
+
+    def load_model(self, dtype: torch.dtype) -> LanguageModel:
+        self.model = LanguageModel(load_weights(self.settings, self.config, dtype))
+        return self.model
+
+    def check_model(self, ranks: Ranks) -> None:
+        if obstacle := choose_head(self.model, ranks):
+            log.warning("Computing logits for all tokens, which takes more memory: %s.", obstacle)
+
+    def flops(self, share: Share) -> float:
+        per_token, per_target, per_pair = self._multiplications
+        return 6.0 * (per_token * share.tokens + per_target * share.supervised + per_pair * share.attended)
+
+    @cached_property
+    def _multiplications(self) -> tuple[float, float, float]:
+        return self.model.multiplications()
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def continue_text(self, prompt: list[int], ranks: Ranks) -> str:
+        """The model's most likely next tokens, as far as a stop token."""
+        ids = torch.tensor([prompt], device=ranks.device)
+        with self.model.own_attention():
+            output = self.model.lm.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                do_sample=False,
+                max_new_tokens=min(_GENERATED_TOKENS, self.settings.max_length - len(prompt)),
+                eos_token_id=self.stop_ids or None,
+                synced_gpus=ranks.world_size > 1,  # under ZeRO-3 a rank that has finished must go on gathering
+            )
+        return self.decode([token for token in output[0, len(prompt) :].tolist() if token not in self.stop_ids])
+
+    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
+        lm = self.model.lm
+        as_loaded, lm.generation_config = lm.generation_config, GenerationConfig()
+        try:  # transformers refuses to save generation settings that it loaded without complaint
+            lm.save_pretrained(folder, state_dict={name.removeprefix("lm."): value for name, value in weights.items()})
+        finally:
+            lm.generation_config = as_loaded
+
+        generation = deepcopy(as_loaded)
+        own_stops = torch.tensor(generation.eos_token_id or []).flatten().tolist()
+        generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *own_stops])) or None
+        generation._from_model_config = False  # else loading may rebuild it from config.json, with the old stop ids
+        generation.to_json_file(folder / "generation_config.json")
+        with_dropout(lm.config, dropout_rates(self.config)).save_pretrained(folder)  # as the model came
+        self.tokenizer.save_pretrained(folder)

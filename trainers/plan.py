@@ -1,0 +1,116 @@
+"""All that is decided before weights load. Mistakes in settings and data end here."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardtune.configs.demo import DEMO
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import Precision, TrainSettings
+from shardtune.configs.zero import adopt_zero_config, engine_config
+from shardtune.trainers.dialogue import DialogueTask
+from shardtune.trainers.schedule import Batching, Schedule
+from shardtune.trainers.task import Task
+
+log = logging.getLogger(__name__)
+
+TASKS: dict[str, type[Task]] = {"dialogue": DialogueTask}
+
+_FEW_STEPS = 10
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TrainSettings
+    """Resolved: given back, they describe the same run on any number of ranks."""
+    task: Task
+    batching: Batching
+    schedule: Schedule
+    engine_config: dict[str, Any]
+    data_figures: dict[str, Any]
+    data_lines: list[str]
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "task": self.settings.task,
+            "train_samples": len(self.task.train),
+            "val_samples": len(self.task.val or ()),
+            "dropped": {},
+            **self.data_figures,
+            "world_size": self.batching.world_size,
+            "total_batch_size": self.batching.total,
+            "batch_size": self.batching.batch_size,
+            "grad_accum_steps": self.batching.accumulation_steps,
+            "steps_per_epoch": self.schedule.steps_per_epoch,
+            "total_steps": self.schedule.total_steps,
+            "warmup_steps": self.schedule.warmup_steps,
+        }
+
+    def lines(self) -> list[str]:
+        settings, batching, schedule = self.settings, self.batching, self.schedule
+        stage = self.engine_config["zero_optimization"]["stage"]
+        return [
+            f"Model: {settings.model}, {settings.precision}, ZeRO-{stage}, world size {batching.world_size}",
+            *self.data_lines,
+            f"Batch: {batching.total:,} {self.task.unit} a step, batch size {batching.batch_size}, "
+            f"accumulation steps {batching.accumulation_steps}",
+            *filter(None, [batching.waste_note()]),
+            f"Steps: {schedule.total_steps:,} in all, {schedule.steps_per_epoch:,} an epoch; learning rate "
+            f"{settings.learning_rate:g}, {settings.lr_schedule} after {schedule.warmup_steps} of warm-up",
+        ]
+
+
+def make_plan(settings: TrainSettings, world_size: int) -> Plan:
+    kind, settings = _settle(settings)
+    batching = Batching.of(settings, world_size, kind.example_size(settings))
+    settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
+
+    task = kind(settings)
+    schedule = Schedule(settings, len(task.train), batching.examples_per_step)
+    if settings.early_stopping_patience and task.val is None:
+        raise UserError("--early_stopping_patience needs validation data. Raise --val_ratio or give --val_data.")
+    if schedule.total_steps < _FEW_STEPS and schedule.total_steps != settings.max_steps:
+        log.warning(
+            "The whole run has very few steps (%d). Lower --total_batch_size or raise --max_epochs.",
+            schedule.total_steps,
+        )
+    settings = settings.with_values(max_epochs=schedule.max_epochs, warmup_steps=schedule.warmup_steps)
+    config = engine_config(settings, batching.accumulation_steps)
+    return Plan(settings, task, batching, schedule, config, *task.report(world_size))
+
+
+def open_task(settings: TrainSettings) -> Task:
+    kind, settings = _settle(settings)
+    return kind(settings)
+
+
+def _settle(settings: TrainSettings) -> tuple[type[Task], TrainSettings]:
+    """The task, and the settings with all that follows from it, from the DeepSpeed file and from the device."""
+    if not settings.model and not settings.data:
+        log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
+        settings = settings.with_defaults(**DEMO)
+    if not settings.data:
+        raise UserError("--data is missing. Name the files to train on, or leave out --model too for the demo.")
+    for path in (*settings.data, *settings.val_data):
+        if not path.exists():
+            raise UserError(f"The data file {path} does not exist.")
+    if not settings.model:
+        raise UserError("--model is missing. Give a Hugging Face hub name or a folder.")
+
+    name = settings.task or "dialogue"
+    kind = TASKS[name]
+    settings = kind.with_defaults(settings.with_values(task=name))
+    settings = adopt_zero_config(settings, kind.example_size(settings))
+    settings = settings.with_values(precision=_precision(settings.precision))
+    if settings.min_lr > settings.learning_rate:
+        raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
+    return kind, settings
+
+
+def _precision(asked: Precision) -> Precision:
+    if asked != "auto":
+        return asked
+    # Asking for the capability, unlike `is_bf16_supported`, does not start a CUDA context on GPU 0 in every rank.
+    return "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "fp32"

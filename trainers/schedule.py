@@ -1,0 +1,114 @@
+"""The arithmetic of a run: how a total batch is cut up, and what each step is."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+
+_WARM_UP_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class Batching:
+    examples_per_step: int
+    example_size: int
+    """How many of what --total_batch_size counts are one example."""
+    batch_size: int
+    world_size: int
+
+    @classmethod
+    def of(cls, settings: TrainSettings, world_size: int, example_size: int = 1) -> Self:
+        total, batch_size = settings.total_batch_size, settings.batch_size
+        if accumulation := settings.gradient_accumulation_steps:
+            total = batch_size * accumulation * world_size * example_size
+            if settings.given().get("total_batch_size", total) != total:
+                length = f" x --max_length {example_size}" if example_size > 1 else ""
+                raise UserError(
+                    f"--total_batch_size {settings.total_batch_size} conflicts with --batch_size {batch_size}{length} "
+                    f"x --gradient_accumulation_steps {accumulation} x world size {world_size} = {total}. "
+                    "Leave out --gradient_accumulation_steps, and it is derived from the total."
+                )
+        if total % example_size:
+            raise UserError(
+                f"--total_batch_size {total} is not a multiple of --max_length {example_size}. "
+                f"Use {_nearest_multiples(total, example_size)}."
+            )
+        return cls(total // example_size, example_size, batch_size, world_size)
+
+    @property
+    def total(self) -> int:
+        return self.examples_per_step * self.example_size
+
+    @property
+    def accumulation_steps(self) -> int:
+        return math.ceil(self.examples_per_step / (self.batch_size * self.world_size))
+
+    def waste_note(self) -> str | None:
+        full_round = self.batch_size * self.world_size * self.example_size
+        if self.total % full_round == 0:
+            return None
+        return (
+            f"The total of {self.total} is kept, with a short last micro-batch; "
+            f"--total_batch_size {_nearest_multiples(self.total, full_round)} would waste nothing."
+        )
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    epoch: int
+    """Both count from 1."""
+    positions: range
+    """Its examples, as positions in the epoch's order."""
+    learning_rate: float
+    evaluates: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every step is a function of its number, and of nothing about the ranks."""
+
+    settings: TrainSettings
+    examples: int
+    examples_per_step: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.examples_per_step)
+
+    @property
+    def max_epochs(self) -> int | None:
+        """The default gives way to --max_steps."""
+        return self.settings.given().get("max_epochs") if self.settings.max_steps else self.settings.max_epochs
+
+    @property
+    def total_steps(self) -> int:
+        return min(filter(None, [self.settings.max_steps, (self.max_epochs or 0) * self.steps_per_epoch]))
+
+    @property
+    def warmup_steps(self) -> int:
+        chosen = self.settings.warmup_steps
+        return math.ceil(_WARM_UP_SHARE * self.total_steps) if chosen is None else chosen
+
+    def step(self, number: int) -> Step:
+        epochs_done, index = divmod(number - 1, self.steps_per_epoch)
+        start = index * self.examples_per_step
+        positions = range(start, min(start + self.examples_per_step, self.examples))
+        interval = self.settings.eval_interval or self.total_steps
+        evaluates = positions.stop == self.examples or number == self.total_steps or number % interval == 0
+        return Step(number, epochs_done + 1, positions, self.learning_rate(number), evaluates)
+
+    def learning_rate(self, number: int) -> float:
+        peak, floor, warmup = self.settings.learning_rate, self.settings.min_lr, self.warmup_steps
+        if number <= warmup:
+            return peak * number / warmup
+        done = (number - 1 - warmup) / (self.total_steps - warmup)  # below 1, so that the last step learns too
+        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return floor + (peak - floor) * left[self.settings.lr_schedule]
+
+
+def _nearest_multiples(number: int, unit: int) -> str:
+    below = number // unit * unit
+    return f"{below} or {below + unit}" if below else str(unit)

@@ -1,0 +1,69 @@
+"""What a kind of data must supply to be trained by the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Examples, Share
+from shardtune.trainers.ranks import Ranks
+
+
+class Task(ABC):
+    """Making one prepares its data and loads no weights."""
+
+    unit: ClassVar[str]
+    """What --total_batch_size counts."""
+
+    train: Examples
+    val: Examples | None
+    fingerprint: str
+    """Equal for tasks that have the same examples."""
+
+    def __init__(self, settings: TrainSettings) -> None:
+        self.settings = settings
+
+    @classmethod
+    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+        """`settings` with this task's defaults, checked as far as can be without reading the data."""
+        return settings
+
+    @classmethod
+    def example_size(cls, settings: TrainSettings) -> int:
+        """How many of `unit` one example is."""
+        return 1
+
+    @abstractmethod
+    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+        """What was made of the data, as figures and as lines for people."""
+
+    def previews(self) -> Iterator[dict[str, Any]]:
+        raise UserError(f"There is no preview of --task {self.settings.task}. `plan` describes its data.")
+
+    @abstractmethod
+    def load_model(self, dtype: torch.dtype) -> nn.Module:
+        """A module that takes a micro-batch's arrays by name and returns sums over it: "loss", and any others."""
+
+    def check_model(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to check)
+        """Called on all ranks once the model can run, before any batch is made."""
+
+    def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
+        """The validation figures, from the module's sums over all examples."""
+        return {"loss": sums["loss"].item() / supervised}
+
+    def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
+        """A few prompts, each with what the model makes of it now. Called on all ranks."""
+        return []
+
+    @abstractmethod
+    def flops(self, share: Share) -> float:
+        """The arithmetic that a step's forward and backward passes need, on all ranks together."""
+
+    @abstractmethod
+    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
+        """Write a model folder from the module's whole state dict. Called on one rank."""

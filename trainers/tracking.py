@@ -1,0 +1,57 @@
+"""Where a run's figures go: metrics.jsonl, the console and wandb."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from shardtune.data.files import writing
+from shardtune.data.progress import progress
+from shardtune.trainers.plan import Plan
+from shardtune.trainers.wandb_run import WandbRun
+
+log = logging.getLogger(__name__)
+
+METRICS = "metrics.jsonl"
+
+
+class Tracker:
+    """Keeps nothing. All ranks but the main one have this."""
+
+    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
+        """One step's figures."""
+
+    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+        """Prompts, each with what the model made of it."""
+
+    def close(self, failed: bool) -> None:
+        pass
+
+
+class MainTracker(Tracker):
+    def __init__(self, plan: Plan, folder: Path) -> None:
+        self.metrics = folder / METRICS
+        self.wandb = WandbRun(plan.settings, plan.figures(), folder)
+        self.bar = progress("training", "steps", total=plan.schedule.total_steps, keep=True)
+
+    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
+        row = {"step": step, "epoch": epoch, **figures}
+        as_json = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(as_json) + "\n")
+        self.wandb.log(row)
+
+        if "train/loss" in figures:
+            self.bar.set_postfix_str(f"loss {figures['train/loss']:.3f}", refresh=False)
+            self.bar.update()
+        if scores := [f"{name} {value:.4f}" for name, value in figures.items() if name.startswith("val/")]:
+            log.info("step %d: %s", step, ", ".join(scores))
+
+    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+        for prompt, text in generations:
+            log.info("%s: %r -> %r", f"after step {step}" if step else "before training", prompt, text)
+
+    def close(self, failed: bool) -> None:
+        self.bar.close()
+        self.wandb.finish(failed)
