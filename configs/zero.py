@@ -5,7 +5,6 @@ that flag, so the settings stay the one source of truth, and the engine's config
 """
 
 from collections.abc import Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -111,7 +110,10 @@ def _stated_settings(config: Mapping[str, Any], source: str) -> dict[str, tuple[
 
 
 def _lookup(config: Mapping[str, Any], dotted_key: str) -> Any:
-    return reduce(lambda node, key: node.get(key) if isinstance(node, dict) else None, dotted_key.split("."), config)
+    value: Any = config
+    for key in dotted_key.split("."):
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
 
 
 def _resolve_auto(config: Mapping[str, Any], preset: Mapping[str, Any]) -> dict[str, Any]:

@@ -33,7 +33,7 @@ def _feistel(values: NDArray[np.uint64], half_bits: int, round_keys: NDArray[np.
     left, right = values >> shift, values & mask
     for round_key in round_keys:
         left, right = right, left ^ (_scramble(right + round_key) & mask)
-    return (left << shift) | right
+    return np.asarray((left << shift) | right)
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -35,6 +35,7 @@ def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | 
         settings = parse_flags(kind, work.__name__, str(work.__doc__), argv)
         verbose = settings.verbose
         _set_up_logging(verbose)
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large host tensors on huge pages: far fewer page faults
         work(settings)
     except RunError as error:
         _report_once(traceback.format_exc() if verbose else f"error: {error}")

@@ -21,9 +21,8 @@ def preview(settings: PreviewSettings) -> None:
         if settings.as_json:
             print(json.dumps(sample))
         else:
-            print(
-                f"--- {number}. {sample['split']}: {len(sample['input_ids'])} tokens, {sum(sample['loss_mask'])} trained"
-            )
+            mask = sample["loss_mask"]
+            print(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
             print(f"{sample['prompt'].translate(_ESCAPES)}{green}⟦{sample['target'].translate(_ESCAPES)}⟧{plain}\n")
 
 

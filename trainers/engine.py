@@ -61,7 +61,8 @@ class Engine:
             )
         torch.manual_seed(settings.seed + 1 + ranks.rank)  # dropout differs between ranks
         # ZeRO communicates in a group of its own, which does not inherit the default group's limit.
-        for group in (dist.group.WORLD, self.deepspeed.data_parallel_group):
+        groups: list[Any] = [dist.group.WORLD, self.deepspeed.data_parallel_group]
+        for group in groups:
             group.set_timeout(_COLLECTIVE_LIMIT)
 
     def update(self, share: Share, learning_rate: float) -> Update:
@@ -85,12 +86,11 @@ class Engine:
         """What the module returns, summed over all ranks' batches, and the count of supervised items."""
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.ranks.device))
         supervised = 0
-        with self.inference():
-            for share in shares:
-                supervised += share.supervised
-                for batch in share.batches:
-                    for name, value in self.deepspeed(**self._on_device(batch)).items():
-                        totals[name] = totals[name] + value.double()
+        for share in shares:
+            supervised += share.supervised
+            for batch in share.batches:
+                for name, value in self.deepspeed(**self._on_device(batch)).items():
+                    totals[name] = totals[name] + value.double()
         return {name: self.ranks.sum(total) for name, total in totals.items()}, supervised
 
     @contextmanager
@@ -98,7 +98,7 @@ class Engine:
         self.deepspeed.eval()
         with torch.no_grad():
             yield
-        self.deepspeed.empty_partition_cache()  # ZeRO-3 holds on to weights for a backward pass that will not come
+        self.deepspeed.empty_partition_cache()  # ZeRO-3 may hold weights for a backward pass that will not come
 
     def full_weights(self) -> dict[str, Tensor]:
         """The module's state dict in host memory, on the main rank. Tied weights stay one tensor."""

@@ -65,10 +65,10 @@ class Loop:
         task, size = self.plan.task, self.plan.batching.examples_per_step
         with self.engine.inference():
             self.tracker.show(self.progress.step, task.generate(self.ranks))
-        if task.val is None:
-            return {}
-        spans = ((1, range(len(task.val))[start : start + size]) for start in range(0, len(task.val), size))
-        scores = task.scores(*self.engine.sums(feed(task.val, spans, self.ranks)))
+            if task.val is None:
+                return {}
+            spans = ((1, range(len(task.val))[start : start + size]) for start in range(0, len(task.val), size))
+            scores = task.scores(*self.engine.sums(feed(task.val, spans, self.ranks)))
         self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
         if self.progress.best_step == self.progress.step:
             self.export()

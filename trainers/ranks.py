@@ -51,7 +51,7 @@ class Ranks:
             yield
             return
         backend = dist.get_default_backend_for_device(self.device)
-        store = None if "MASTER_ADDR" in os.environ and "RANK" in os.environ else dist.HashStore()
+        store = None if "MASTER_ADDR" in os.environ and "RANK" in os.environ else dist.HashStore()  # type: ignore[attr-defined]
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_START_UP_LIMIT
         )

@@ -1,9 +1,9 @@
 """A training job from start to end."""
 
 import logging
+import secrets
 import time
 from contextlib import closing
-from itertools import count
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
@@ -59,17 +59,11 @@ def run_training(settings: TrainSettings) -> Path:
 
 
 def _make_folder(chosen: Path | None) -> Path:
+    if chosen and (chosen / METRICS).exists():
+        raise UserError(f"{chosen} already holds a run. Choose another --output_dir.")
+    folder = chosen or Path.cwd() / "outputs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     try:
-        if chosen:
-            if (chosen / METRICS).exists():
-                raise UserError(f"{chosen} already holds a run. Choose another --output_dir.")
-            chosen.mkdir(parents=True, exist_ok=True)
-            return chosen
-        for attempt in count(1):
-            folder = Path.cwd() / "outputs" / (time.strftime("%Y%m%d-%H%M%S") + (f"-{attempt}" if attempt > 1 else ""))
-            if not folder.exists():
-                folder.mkdir(parents=True)
-                return folder
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(f"Cannot make the run's folder {error.filename}: {error.strerror}.") from error
-    raise AssertionError
+        raise UserError(f"Cannot make the run's folder {folder}: {error.strerror}.") from error
+    return folder

@@ -33,7 +33,7 @@ class MainTracker(Tracker):
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.metrics = folder / METRICS
         self.wandb = WandbRun(plan.settings, plan.figures(), folder)
-        self.bar = progress("training", "steps", total=plan.schedule.total_steps, keep=True)
+        self.bar = progress("training", "step", total=plan.schedule.total_steps, keep=True)
 
     def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
         row = {"step": step, "epoch": epoch, **figures}

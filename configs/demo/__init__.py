@@ -7,8 +7,9 @@ DEMO = {
     "data": Path(__file__).parent / "lighthouse.jsonl",
     "extractor": "expanded",
     "val_ratio": 0.125,
-    "total_batch_size": 9,
-    "learning_rate": 2e-4,
-    "max_epochs": 2,
+    "total_batch_size": 8,
+    "learning_rate": 3e-4,
+    "max_epochs": 1,
+    "eval_interval": 6,
     "eval_generations": 1,
 }

@@ -56,8 +56,8 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
     key = {
         "rendering": RENDERING_VERSION,
         "data": [content_digest(path) for path in settings.data],
-        "val": [content_digest(path) for path in settings.val_data]
-        or (settings.val_ratio and [settings.val_ratio, settings.seed]),
+        "val_data": [content_digest(path) for path in settings.val_data],
+        "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not settings.val_data else None,
         "tokenizer": tokenizer_digest(template.tokenizer),
         "template": template.tokenizer.chat_template,
         "settings": settings.model_dump(include=set(SampleSettings.__annotations__) - {"chat_template"}),
@@ -86,7 +86,7 @@ def _build(folder: Path, settings: TrainSettings, template: ChatTemplate) -> Cou
 
         expanded = settings.extractor == "expanded"
         samples = extract(items, conversations, expanded, counts.dropped)
-        with ExitStack() as files, progress(f"tokenising {split}", unit="samples") as bar:
+        with ExitStack() as files, progress(f"tokenising {split}", unit=" samples") as bar:
             writer = SampleWriter(folder, split, files)
             limit = settings.max_samples or float("inf")
             while chunk := list(islice(samples, int(min(_SAMPLES_AT_ONCE, limit - writer.samples)))):

@@ -30,8 +30,8 @@ class Renderer:
         """Each sample's ids, or None where its system text and target leave no room for any context."""
         contexts = [_as_lines(sample) for sample in samples]
         kept = [_last(lines, self.max_context_turns) for lines in contexts]
-        prompts = self.template.encode([self._prompt(*pair) for pair in zip(samples, kept, strict=True)])
-        targets = self.template.encode([self.template.target(s.continuation, bool(s.prefix)) for s in samples])
+        prompts = self.template.encoder.encode([self._prompt(*pair) for pair in zip(samples, kept, strict=True)])
+        targets = self.template.encoder.encode([self.template.target(s.continuation, bool(s.prefix)) for s in samples])
 
         rendered: list[Rendered | None] = []
         for sample, context, lines, prompt, target in zip(samples, contexts, kept, prompts, targets, strict=True):
@@ -46,7 +46,7 @@ class Renderer:
 
         def longest_that_fits(most: int, context_of: Callable[[int], list[Message]]) -> list[int]:
             def prompt(size: int) -> list[int]:
-                return self.template.encode([self._prompt(sample, context_of(size))])[0]
+                return self.template.encoder.encode([self._prompt(sample, context_of(size))])[0]
 
             size = bisect_left(range(1, most + 1), True, key=lambda size: len(prompt(size)) > room)
             return prompt(size) if size else []

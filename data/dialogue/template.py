@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from jinja2 import TemplateError
 
 from shardtune.configs.errors import UserError, first_line
+from shardtune.data.dialogue.encoding import CUT, Encoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -28,8 +29,6 @@ PLAIN_TEMPLATE = (
 )
 """For base models, which have none."""
 
-# Marks a place where text is cut before it is tokenised. Half a surrogate pair cannot occur in text that was read.
-_CUT = "\ud800"
 _REPLY = "shardtune0reply"
 _EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*")
 
@@ -54,12 +53,10 @@ class ChatTemplate:
         self.closing, self.end_of_turn_id = self._up_to_stop_token(closing)
         self.trimmed_left = self._trimmed(lambda space: space + _REPLY)
         self.trimmed_right = self._trimmed(lambda space: _REPLY + space)
-        self.markers = self._markers()
-
-        # SentencePiece puts a space before a text's first word, unless something stands before it.
-        newline = self._encode(["\n"])[0]
-        adds_space = self._encode(["\nword"])[0][len(newline) :] != self._encode(["word"])[0]
-        self.anchor, self.anchor_length = ("\n", len(newline)) if adds_space else ("", 0)
+        frame = self._render(
+            [message(role, "Hello.") for role in ("user", "assistant", "user")], generation_prompt=True
+        )
+        self.encoder = Encoder(tokenizer, frame)
 
     def prompt(self, system: str, turns: Sequence[Message], prefix: str = "") -> str:
         """The text that the model is given: the template's own, generation prompt included, and then `prefix`."""
@@ -76,37 +73,15 @@ class ChatTemplate:
             messages.insert(0, message("system", system))
         elif system:
             messages[0] = message("user", f"{system}\n\n{messages[0]['content']}")
-        shielded = [message(each["role"], self._shield(each["content"])) for each in messages]
+        shielded = [message(each["role"], self.encoder.shield(each["content"])) for each in messages]
         text = self._render(shielded, generation_prompt=True)
-        return text + _CUT + self.lead + self._shield(prefix) if prefix else text
+        return text + CUT + self.lead + self.encoder.shield(prefix) if prefix else text
 
     def target(self, reply: str, after_prefix: bool = False) -> str:
         """The text that the model is to generate: the reply and the end of its turn."""
         reply = reply.rstrip(self.trimmed_right)
         opened = reply if after_prefix else self.lead + reply.lstrip(self.trimmed_left)
-        return _CUT + self._shield(opened) + self.closing
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The token ids of texts made by `prompt` and `target`."""
-        cut_texts = [text.split(_CUT) for text in texts]
-        encoded = iter(
-            self._encode([self.anchor * (i > 0) + piece for cut in cut_texts for i, piece in enumerate(cut)])
-        )
-        joined = []
-        for cut in cut_texts:
-            ids = next(encoded)
-            for _ in cut[1:]:
-                ids += next(encoded)[self.anchor_length :]
-            joined.append(ids)
-        return joined
-
-    def _shield(self, text: str) -> str:
-        """Users' text stays text: a marker in it, such as <|im_end|>, is cut in two and so never becomes its token."""
-        return self.markers.sub(lambda marker: marker[0][0] + _CUT + marker[0][1:], text)
-
-    def _encode(self, texts: list[str]) -> list[list[int]]:
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return list(encoded["input_ids"])
+        return CUT + self.encoder.shield(opened) + self.closing
 
     def _render(self, messages: list[Message], generation_prompt: bool = False) -> str:
         return str(
@@ -151,16 +126,3 @@ class ChatTemplate:
         if self._render_reply(padded("\t")) == bare:
             return None
         return "".join(space for space in " \n" if self._render_reply(padded(space)) == bare)
-
-    def _markers(self) -> re.Pattern[str]:
-        """The special tokens, and any other added token with which the template frames turns."""
-        frame = self._render(
-            [message(role, "Hello.") for role in ("user", "assistant", "user")], generation_prompt=True
-        )
-        markers = [
-            token.content
-            for token in self.tokenizer.added_tokens_decoder.values()
-            if len(token.content.strip()) > 1
-            and (token.special or (token.content in frame and "think" not in token.content))
-        ]
-        return re.compile("|".join(map(re.escape, markers)) or "(?!)")

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from copy import deepcopy
+from typing import Any
 
 import torch
 from transformers import (
@@ -37,7 +38,7 @@ def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch
     config = with_dropout(config, dict.fromkeys(dropout_rates(config), settings.dropout))
     caps_attention = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     with loading("weights of", settings.model):
-        lm, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.model,
             config=config,
             dtype=dtype,
@@ -45,14 +46,15 @@ def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
+    lm: PreTrainedModel = loaded[0]
+    if missing := sorted(loaded[1]["missing_keys"]):
         log.warning("%s lacks %d weights, such as %s. They start at random.", settings.model, len(missing), missing[0])
     if settings.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
         # transformers renamed this between the versions that we run on.
-        getattr(lm, "activation_checkpointing_enable", lm.gradient_checkpointing_enable)({"use_reentrant": False})
-    assert isinstance(lm, PreTrainedModel)
+        enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
     return lm
 
 

@@ -61,7 +61,7 @@ class LanguageModel(nn.Module):
         return {"loss": losses_M if each else losses_M.sum()}
 
     def _chunked_losses(self, hidden_MH: Tensor, labels_M: Tensor) -> Tensor:
-        """Logits exist for one chunk at a time. With no labels there is one empty chunk, so the head gets a gradient."""
+        """Logits exist for one chunk at a time. No labels make one empty chunk, so the head gets a gradient."""
         head = self.lm.get_output_embeddings()
         rows = max(1, LOGITS_AT_ONCE // head.out_features)
         *earlier, last = zip(hidden_MH.split(rows), labels_M.split(rows), strict=True)

@@ -119,17 +119,16 @@ def _check_kernel(
     shapes, dtype, rules = layer
     depth, end = (torch.as_tensor(forest.batch()[name], device=device) for name in ("depth", "end"))
     generator = torch.Generator(device).manual_seed(0)
-    inputs = [
-        torch.randn(1, heads, len(end), size, dtype=dtype, device=device, generator=generator)
+    query, key, value = (
+        torch.randn(1, heads, len(end), size, dtype=dtype, device=device, generator=generator).requires_grad_()
         for _, heads, _, size in shapes
-    ]
+    )
 
     def results(tree: Tree) -> Iterator[Tensor]:
-        yield tree.attend(*inputs, rules)  # evaluation compiles a kernel of its own
+        yield tree.attend(query, key, value, rules)  # evaluation compiles a kernel of its own
         with torch.enable_grad():
-            leaves = [each.clone().requires_grad_() for each in inputs]
-            output = tree.attend(*leaves, rules)
-            gradients = torch.autograd.grad(output.float().square().sum(), leaves)
+            output = tree.attend(query, key, value, rules)
+            gradients = torch.autograd.grad(output.float().square().sum(), (query, key, value))
         yield from (output.detach(), *gradients)
 
     for found, expected in zip(results(make_tree(depth, end)), results(DenseTree(depth, end)), strict=True):

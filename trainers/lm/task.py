@@ -4,6 +4,7 @@ import logging
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +67,7 @@ class LanguageTask(Task):
         """The model's most likely next tokens, as far as a stop token."""
         ids = torch.tensor([prompt], device=ranks.device)
         with self.model.own_attention():
-            output = self.model.lm.generate(
+            output = cast(Any, self.model.lm).generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
                 do_sample=False,
@@ -85,7 +86,7 @@ class LanguageTask(Task):
             lm.generation_config = as_loaded
 
         generation = deepcopy(as_loaded)
-        own_stops = torch.tensor(generation.eos_token_id or []).flatten().tolist()
+        own_stops = [] if generation.eos_token_id is None else torch.tensor(generation.eos_token_id).flatten().tolist()
         generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *own_stops])) or None
         generation._from_model_config = False  # else loading may rebuild it from config.json, with the old stop ids
         generation.to_json_file(folder / "generation_config.json")

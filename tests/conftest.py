@@ -1,0 +1,31 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import tiny
+
+os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(TOKENIZERS_PARALLELISM="false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    """No test writes to the checkout or to the user's cache."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """models("qwen3") is the folder of a tiny random model with its tokenizer."""
+    return tiny.Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture
+def shardtune(capsys):
+    """Runs a command in this process: shardtune("plan", model=..., json=True)."""
+    return lambda command, **flags: tiny.run_here(capsys, command, flags)

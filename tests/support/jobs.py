@@ -1,0 +1,115 @@
+"""Real DeepSpeed ranks on CPU, talking over gloo on loopback.
+
+Importing the libraries takes longer than a tiny run, so ranks are forked from a server that has imported them once.
+`torchrun` starts them the way that users do.
+"""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from tests.support.tiny import ROOT, as_argv
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["shardtune.trainers.run", "shardtune.launch.train", "pytest"])
+_TIME_LIMIT = 240
+
+
+@dataclass
+class Finished:
+    statuses: list[int]
+    output: str
+    folder: Path
+
+    @property
+    def rows(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    def weights(self):
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained(self.folder / "model").state_dict()
+
+
+class Job:
+    """`train` on `ranks` processes. Each first calls `setup`, a function at a module's top level, if there is one."""
+
+    def __init__(self, ranks=1, setup=None, **flags):
+        self.scratch = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="job-"))
+        flags = {"output_dir": self.scratch / "run", "cache_dir": Path.cwd() / "cache", **flags}
+        self.folder = Path(flags["output_dir"])
+        shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        self.processes = []
+        for rank in range(ranks):
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            place["TORCHELASTIC_ERROR_FILE"] = str(self.scratch / str(rank) / "error.json")
+            arguments = (shared | place, self.scratch / "output", setup, as_argv(flags))
+            self.processes.append(_FORKS.Process(target=_be_a_rank, args=arguments))
+            self.processes[-1].start()
+
+    def finish(self, grace=5.0):
+        """Wait for all ranks. As under torchrun, the others are killed `grace` seconds after one has failed."""
+        deadline = time.monotonic() + _TIME_LIMIT
+        while (alive := [process for process in self.processes if process.is_alive()]) and time.monotonic() < deadline:
+            wait([process.sentinel for process in alive], deadline - time.monotonic())
+            if any(process.exitcode for process in self.processes):
+                deadline = min(deadline, time.monotonic() + grace)
+        for process in self.processes:
+            process.kill()
+            process.join()
+        output = (self.scratch / "output").read_text()
+        return Finished([process.exitcode for process in self.processes], output, self.folder)
+
+
+def train(ranks=1, setup=None, **flags):
+    """A job that must succeed."""
+    finished = Job(ranks, setup, **flags).finish()
+    assert finished.statuses == [0] * ranks, finished.output
+    return finished
+
+
+def torchrun(*options, env=None, **flags):
+    """Starts `torchrun OPTIONS launch/train.py FLAGS`, with both its streams in `stdout`."""
+    command = [sys.executable, "-m", "torch.distributed.run", *map(str, options), str(ROOT / "launch" / "train.py")]
+    argv = as_argv({"cache_dir": Path.cwd() / "cache", **flags})
+    return subprocess.Popen(
+        command + argv, env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def one_node(ranks):
+    return "--nproc_per_node", ranks, "--master_addr", "127.0.0.1", "--master_port", free_port()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _be_a_rank(environment, output, setup, argv):
+    import torch
+
+    from shardtune.launch.train import main
+
+    os.environ.clear()
+    os.environ.update(environment)
+    with output.open("a") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    torch.set_num_threads(1)
+    if setup:
+        setup()
+    main(argv)
