@@ -8,6 +8,8 @@ from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from shardtune.configs.base import FullPath, Paths, Settings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
+from shardtune.configs.features import FeatureSettings
+from shardtune.configs.tokens import TokenSettings
 
 FORMAT_VERSION = 1
 
@@ -17,7 +19,11 @@ Precision = Literal["auto", "bf16", "fp16", "fp32"]
 class ModelSettings(Settings):
     """Model"""
 
-    model: str = Field("", description="A Hugging Face hub name or a folder.")
+    model: str = Field(
+        "", description="A Hugging Face hub name or a folder; for features mlp, transformer or package.module:factory."
+    )
+    from_scratch: bool = Field(False, description="Take only the model's config, and start from random weights.")
+    tokenizer: str | None = Field(None, description="A hub name or a folder. Default: the model's.")
     dropout: float = Field(0.0, ge=0, lt=1, description="The rate of every dropout in the model.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
@@ -40,10 +46,12 @@ class CacheSettings(Settings):
 class DataSettings(Settings):
     """Data"""
 
-    data: Paths = Field([], description="The files to train on.")
+    data: Paths = Field([], description="The files, folders or patterns to train on.")
     val_data: Paths = Field([], description="Files to validate on, in place of a part of --data.")
     val_ratio: float = Field(0.1, ge=0, lt=1, description="The share of --data held out for validation; 0 for none.")
-    task: Literal["dialogue"] | None = Field(None, description="The kind of data. Default: told from the files.")
+    task: Literal["dialogue", "tokens", "features"] | None = Field(
+        None, description="The kind of data. Default: told from the files."
+    )
     max_length: int = Field(
         2048,
         ge=2,
@@ -51,14 +59,19 @@ class DataSettings(Settings):
         description="The most tokens in a sample. The default shrinks to fit the model.",
     )
     max_samples: int | None = Field(None, ge=1, description="Use only the first samples of each split.")
+    load_mode: Literal["auto", "disk", "memory", "gpu"] = Field(
+        "auto", description="Where the data is held. auto takes the fastest place that it fits in."
+    )
     seed: int = Field(42, ge=0, lt=2**32, description="Decides the validation split and the order of examples.")
 
 
 class BatchSettings(Settings):
     """Batches"""
 
-    total_batch_size: int = Field(64, ge=1, description="Samples in one optimiser step, over all ranks.")
-    batch_size: int = Field(4, ge=1, description="A micro-batch holds batch_size x max_length tokens at most.")
+    total_batch_size: int = Field(
+        64, ge=1, description="Samples (default 64), tokens (524,288) or rows (512) in a step, over all ranks."
+    )
+    batch_size: int = Field(4, ge=1, description="A micro-batch holds this many rows, or this x max_length tokens.")
     gradient_accumulation_steps: int | None = Field(
         None, ge=1, description="Sets the total to batch_size x this x ranks. Default: derived from the total."
     )
@@ -119,6 +132,8 @@ class TrainSettings(
     DurationSettings,
     OptimizerSettings,
     BatchSettings,
+    FeatureSettings,
+    TokenSettings,
     PackingSettings,
     SampleSettings,
     CacheSettings,

@@ -9,6 +9,11 @@ COMMANDS = {
     "train": "train a model, under torchrun or alone as one rank",
     "plan": "show what a run would do, without loading weights",
     "preview": "show samples with the trained tokens marked",
+    "prepare": "tokenise text into token shards",
+    "shard": "shuffle arrays or tables into feature shards",
+    "cache": "list and prune the cache of tokenised data",
+    "predict": "run a feature model on new rows",
+    "export": "turn a checkpoint into a model folder",
 }
 
 

@@ -81,7 +81,8 @@ class Loop:
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise RunError(f"The weights at step {self.progress.step} are not finite, and were not exported.")
         with replacing_folder(self.model_folder) as folder:
-            self.plan.task.export(weights, folder)
+            self.plan.task.describe_model(folder)
+            self.plan.task.write_weights(self.plan.settings, weights, folder)
 
     def tolerate_skipped_step(self) -> None:
         # fp16 finds its loss scale by halving it at each overflow, from 2^16.

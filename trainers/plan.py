@@ -10,13 +10,16 @@ from shardtune.configs.demo import DEMO
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
+from shardtune.data.sources import expand
 from shardtune.trainers.dialogue import DialogueTask
+from shardtune.trainers.features.task import FeaturesTask
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.task import Task
+from shardtune.trainers.tokens import TokensTask
 
 log = logging.getLogger(__name__)
 
-TASKS: dict[str, type[Task]] = {"dialogue": DialogueTask}
+TASKS: dict[str, type[Task]] = {"features": FeaturesTask, "tokens": TokensTask, "dialogue": DialogueTask}
 
 _FEW_STEPS = 10
 
@@ -93,13 +96,11 @@ def _settle(settings: TrainSettings) -> tuple[type[Task], TrainSettings]:
         settings = settings.with_defaults(**DEMO)
     if not settings.data:
         raise UserError("--data is missing. Name the files to train on, or leave out --model too for the demo.")
-    for path in (*settings.data, *settings.val_data):
-        if not path.exists():
-            raise UserError(f"The data file {path} does not exist.")
+    expand(path for path in (*settings.data, *settings.val_data) if not path.is_dir())  # refuses what is not there
     if not settings.model:
-        raise UserError("--model is missing. Give a Hugging Face hub name or a folder.")
+        raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
 
-    name = settings.task or "dialogue"
+    name = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
     kind = TASKS[name]
     settings = kind.with_defaults(settings.with_values(task=name))
     settings = adopt_zero_config(settings, kind.example_size(settings))

@@ -37,6 +37,7 @@ def run_training(settings: TrainSettings) -> Path:
         with closing(Engine(plan, ranks)) as engine:
             with engine.inference():
                 plan.task.check_model(ranks)
+            plan.task.place_data(ranks)
             progress = Progress()
             tracker = MainTracker(plan, folder) if ranks.is_main else Tracker()
             try:

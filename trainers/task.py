@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from shardtune.configs.errors import UserError
@@ -23,10 +24,15 @@ class Task(ABC):
     train: Examples
     val: Examples | None
     fingerprint: str
-    """Equal for tasks that have the same examples."""
+    """Equal for tasks that have the same examples, wherever their files lie."""
 
     def __init__(self, settings: TrainSettings) -> None:
         self.settings = settings
+
+    @classmethod
+    def recognizes(cls, settings: TrainSettings) -> bool:
+        """Whether the data is of this task's kind, by a quick look. It decides when --task is left out."""
+        return False
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
@@ -52,6 +58,9 @@ class Task(ABC):
     def check_model(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to check)
         """Called on all ranks once the model can run, before any batch is made."""
 
+    def place_data(self, ranks: Ranks) -> None:  # noqa: B027
+        """Put the data where --load_mode says. Called on all ranks, after `check_model`."""
+
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
         """The validation figures, from the module's sums over all examples."""
         return {"loss": sums["loss"].item() / supervised}
@@ -65,5 +74,10 @@ class Task(ABC):
         """The arithmetic that a step's forward and backward passes need, on all ranks together."""
 
     @abstractmethod
-    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        """Write a model folder from the module's whole state dict. Called on one rank."""
+    def describe_model(self, folder: Path) -> None:
+        """Write all of a model folder but its weights. Called on one rank."""
+
+    @classmethod
+    def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+        """Complete a described folder with the module's state dict. It needs no data, so a checkpoint suffices."""
+        save_file({name: tensor.contiguous().clone() for name, tensor in weights.items()}, folder / "model.safetensors")

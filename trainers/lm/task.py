@@ -1,20 +1,19 @@
 """What all tasks on a causal language model share: its config, tokenizer, weights and export."""
 
 import logging
-from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Share
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.trainers.lm.loading import dropout_rates, load_config, load_weights, with_dropout
+from shardtune.trainers.lm import export
+from shardtune.trainers.lm.loading import load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.probe import choose_head
 from shardtune.trainers.ranks import Ranks
@@ -77,18 +76,10 @@ class LanguageTask(Task):
             )
         return self.decode([token for token in output[0, len(prompt) :].tolist() if token not in self.stop_ids])
 
-    def export(self, weights: dict[str, Tensor], folder: Path) -> None:
-        lm = self.model.lm
-        as_loaded, lm.generation_config = lm.generation_config, GenerationConfig()
-        try:  # transformers refuses to save generation settings that it loaded without complaint
-            lm.save_pretrained(folder, state_dict={name.removeprefix("lm."): value for name, value in weights.items()})
-        finally:
-            lm.generation_config = as_loaded
-
-        generation = deepcopy(as_loaded)
-        own_stops = [] if generation.eos_token_id is None else torch.tensor(generation.eos_token_id).flatten().tolist()
-        generation.eos_token_id = list(dict.fromkeys([*self.stop_ids, *own_stops])) or None
-        generation._from_model_config = False  # else loading may rebuild it from config.json, with the old stop ids
-        generation.to_json_file(folder / "generation_config.json")
-        with_dropout(lm.config, dropout_rates(self.config)).save_pretrained(folder)  # as the model came
+    def describe_model(self, folder: Path) -> None:
+        export.write_configs(self.model.lm, self.config, self.stop_ids, folder)
         self.tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+        export.write_weights(settings, weights, folder)

@@ -1,0 +1,7 @@
+"""Feature shards: making them, and training on them."""
+
+from shardtune.configs.base import Settings
+
+
+class FeatureSettings(Settings):
+    """Features"""

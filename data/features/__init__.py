@@ -1,0 +1,1 @@
+"""Arrays and tables -> feature shards -> batches of rows."""

@@ -1,0 +1,28 @@
+"""Files, folders and patterns -> files."""
+
+import glob
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardtune.configs.errors import UserError
+
+
+def expand(paths: Iterable[Path]) -> list[Path]:
+    """Each path's files. Those of a folder or a pattern come in natural order, without the hidden ones."""
+    return [file for path in paths for file in _files_of(path)]
+
+
+def natural_order(path: Path) -> list[tuple[int, str]]:
+    """A sort key under which part_9 comes before part_10."""
+    return [(int(digits), "") if digits else (-1, text) for digits, text in re.findall(r"(\d+)|(\D+)", str(path))]
+
+
+def _files_of(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
+    files = [file for file in map(Path, glob.iglob(pattern, recursive=True)) if file.is_file()]  # noqa: PTH207
+    if not files:
+        raise UserError(f"The folder {path} is empty." if path.is_dir() else f"The data file {path} does not exist.")
+    return sorted(files, key=natural_order)

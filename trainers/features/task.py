@@ -1,0 +1,7 @@
+"""The features task."""
+
+from shardtune.trainers.task import Task
+
+
+class FeaturesTask(Task):
+    unit = "rows"

@@ -1,0 +1,47 @@
+"""A language model as a folder that plain transformers loads."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from shutil import move
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+
+from shardtune.configs.train import TrainSettings
+from shardtune.trainers.lm.loading import dropout_rates, load_config, with_dropout
+
+
+def write_configs(lm: PreTrainedModel, as_loaded: PreTrainedConfig, stop_ids: Sequence[int], folder: Path) -> None:
+    config = with_dropout(lm.config, dropout_rates(as_loaded))
+    config.architectures, config.dtype = [type(lm).__name__], lm.dtype
+    if lm.is_remote_code():
+        custom_object_save(lm, folder, config=config)
+    config.save_pretrained(folder)
+
+    generation = deepcopy(lm.generation_config)
+    own_stops = [] if generation.eos_token_id is None else torch.tensor(generation.eos_token_id).flatten().tolist()
+    generation.eos_token_id = list(dict.fromkeys([*stop_ids, *own_stops])) or None
+    generation._from_model_config = False  # else loading may rebuild it from config.json, with the old stop ids
+    generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
+
+
+def write_weights(settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+    """Add the weights to a folder that holds the configs. An empty model knows how their files are laid out."""
+    config = load_config(str(folder), settings.trust_remote_code)
+    with torch.device("meta"):
+        lm = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    lm.generation_config = GenerationConfig()
+    state = {
+        name.removeprefix("lm."): tensor.to(config.dtype) if tensor.is_floating_point() else tensor
+        for name, tensor in weights.items()
+    }
+    for copy in lm.all_tied_weights_keys:
+        state.pop(copy, None)
+    with TemporaryDirectory(dir=folder) as draft:
+        lm.save_pretrained(draft, state_dict=state)
+        for path in Path(draft).glob("*.safetensors*"):
+            move(path, folder)
