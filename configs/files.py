@@ -1,8 +1,10 @@
 """Users' text files and config files."""
 
-import codecs
+import gzip
+import io
 import json
 import tomllib
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +20,13 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     ".yaml": yaml.safe_load,
     ".yml": yaml.safe_load,
 }
+_GZIP = b"\x1f\x8b"
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zX": "compressed with xz. Unpack it, or use gzip",
+}
 
 
 @contextmanager
@@ -25,20 +34,37 @@ def reading(path: Path) -> Iterator[None]:
     """Turn a failure to read `path` into a message that names it."""
     try:
         yield
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise UserError(f"{path} is damaged or cut off ({error}). Copy or compress it again.") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-    except UnicodeError as error:
-        raise UserError(f"{path} is not UTF-8 or UTF-16 text ({error}). Save it as UTF-8.") from error
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8 text, or UTF-16 with a byte-order mark, with any line ends."""
-    with reading(path):
-        with path.open("rb") as file:
-            is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        with path.open(encoding="utf-16" if is_utf16 else "utf-8-sig") as text:
-            yield text
+    """Open UTF-8, UTF-16 or UTF-32 text, gzipped or not, with or without a byte-order mark, with any line ends.
+
+    Other encodings cannot be told from each other by their bytes, so they are refused and not guessed.
+    """
+    with reading(path), path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
+        start = file.peek(4)[:4]
+        if start in _NOT_TEXT:
+            raise UserError(f"{path} is not text: it is {_NOT_TEXT[start]}.")
+        with io.TextIOWrapper(file, json.detect_encoding(start)) as text:
+            try:
+                yield text
+            except UnicodeDecodeError as error:
+                raise UserError(
+                    f"{path}, line {_first_undecodable_line(text)}: not {error.encoding.upper()} text. Save the file "
+                    "as UTF-8: in Excel as CSV UTF-8, or with `iconv -f ITS_ENCODING -t UTF-8`."
+                ) from error
+
+
+def _first_undecodable_line(text: io.TextIOWrapper) -> int:
+    text.seek(0)
+    text.reconfigure(errors="replace")
+    return next((number for number, line in enumerate(text, start=1) if "\ufffd" in line), 1)
 
 
 def read_text(path: Path) -> str:

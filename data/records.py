@@ -1,18 +1,23 @@
-"""The records of a JSON or JSON Lines file, one at a time, each with its place in the file."""
+"""The records of a JSON, JSON Lines, CSV or Parquet file, one at a time, each with its place in the file."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NoReturn
 
-from shardtune.configs.errors import UserError
-from shardtune.configs.files import open_text
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.extras import import_extra
+from shardtune.configs.files import open_text, reading
+from shardtune.data.json_values import BadValueError, Scanner
+from shardtune.data.tables import read_rows
 
-_READ_CHARS = 1 << 20
-_NEXT_MARK = re.compile(r"[^\s\ufeff]")  # files that were joined with `cat` have byte-order marks inside
+IsRecord = Callable[[Any], bool]
+OnBad = Callable[[UserError], None]
+
+_PARQUET_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -22,69 +27,117 @@ class Record:
     """Where it stands, for messages."""
 
 
-def read_records(path: Path) -> Iterator[Record]:
-    """The members of a JSON array, or the values that follow each other in a file, whatever its extension."""
+def refuse(fault: UserError) -> NoReturn:
+    raise fault
+
+
+def read_records(path: Path, is_record: IsRecord | None = None, on_bad: OnBad = refuse) -> Iterator[Record]:
+    """The format is told by content. A row of a table is a dict by column name, and a CSV cell is always a string.
+
+    With `is_record`, records are also found inside an outer JSON object, as in {"data": [...]}. `on_bad` is given the
+    fault of each record that cannot be read; faults after which no next record can be found are always raised.
+    """
+    with reading(path), path.open("rb") as file:
+        is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
+        return _parquet_records(path)
+    with open_text(path) as text:
+        start = Scanner(text)
+        is_json = start.peek() in "[{" or (
+            ".json" in path.name.lower() and not set(",;\t") & set(start.text[start.position :].partition("\n")[0])
+        )
+    return _json_records(path, is_record, on_bad) if is_json else _csv_records(path, on_bad)
+
+
+def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iterator[Record]:
+    """The members of arrays, and the values that simply follow each other."""
+    numbers = count(1)
     with open_text(path) as file:
-        scanner = _Scanner(file)
-        in_array = scanner.take("[")
-        for number in count(1):
-            if in_array and scanner.take("]"):
-                in_array = scanner.take("[")
-            if not scanner.peek() and not in_array:
-                return
-            place = f"{path}, record {number} (line {scanner.line})"
+        wrapped = is_record is not None and _is_wrapper(Scanner(file), is_record)
+        file.seek(0)
+        scanner = Scanner(file)
+
+        def record() -> Record:
+            place = f"{path}, record {next(numbers)} (line {scanner.line})"
             try:
-                yield Record(scanner.value(), place)
-            except json.JSONDecodeError as error:
-                line = scanner.line + error.doc.count("\n", scanner.position, error.pos)
-                fault = error.msg.removesuffix(" at")
-                raise UserError(f"{place}: broken JSON. {fault} at line {line}. Mend or remove the record.") from error
-            except RecursionError as error:
-                raise UserError(f"{place}: nested too deeply to be data.") from error
+                return Record(scanner.value(), place)
+            except BadValueError as error:
+                raise UserError(f"{place}: {error}. Mend or remove the record.") from error
+
+        while scanner.peek():
+            if scanner.take("["):
+                yield from (record() for _ in scanner.members("]"))
+            elif is_record and wrapped and scanner.take("{"):
+                try:
+                    yield from (record() for _ in _inside_wrapper(scanner, is_record))
+                except BadValueError as error:
+                    raise UserError(f"{path}, line {scanner.line}: {error}.") from error
+            else:
+                try:
+                    found = record()
+                except UserError as fault:
+                    on_bad(fault)
+                    scanner.skip_record()
+                else:
+                    yield found
             scanner.take(",")
 
 
-class _Scanner:
-    """Reads JSON values from a file, holding little more than one of them in memory."""
+def _is_wrapper(scanner: Scanner, is_record: IsRecord) -> bool:
+    """Whether the file opens with an object that is no record itself, and holds some."""
+    with suppress(BadValueError):
+        if is_record(scanner.value(advance=False)):
+            return False
+    with suppress(BadValueError):
+        return scanner.take("{") and any(True for _ in _inside_wrapper(scanner, is_record))
+    return False
 
-    def __init__(self, file: TextIO) -> None:
-        self.file = file
-        self.text = ""
-        self.position = 0
-        self.line = 1
-        self.decoder = json.JSONDecoder()
 
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end of the file."""
-        while not (mark := _NEXT_MARK.search(self.text, self.position)):
-            if not self._read_more():
-                return ""
-        self._advance(mark.start())
-        return mark.group()
-
-    def take(self, mark: str) -> bool:
-        found = self.peek() == mark
-        self.position += found
-        return found
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self.decoder.raw_decode(self.text, self.position)
-            except json.JSONDecodeError as error:
-                may_be_cut_off = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
-                if not (may_be_cut_off and self._read_more()):
-                    raise
+def _inside_wrapper(scanner: Scanner, is_record: IsRecord, depth: int = 3) -> Iterator[None]:
+    """Stops before each record in the object that has been opened: those of its one list of them, or its values."""
+    list_key = None
+    for _ in scanner.members("}"):
+        key = scanner.value()
+        scanner.take(":")
+        if scanner.take("["):
+            if scanner.peek() != "{" or not is_record(scanner.value(advance=False)):
+                for _ in scanner.members("]"):
+                    scanner.value()
+            elif list_key is None:
+                list_key = key
+                yield from scanner.members("]")
             else:
-                self._advance(end)
-                return value
+                raise BadValueError(f'there are records under both "{list_key}" and "{key}". Give each its own file')
+        elif scanner.peek() == "{" and is_record(scanner.value(advance=False)):
+            yield
+        elif depth and scanner.take("{"):
+            yield from _inside_wrapper(scanner, is_record, depth - 1)
+        else:
+            scanner.value()
 
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
 
-    def _read_more(self) -> bool:
-        more = self.file.read(max(_READ_CHARS, len(self.text) - self.position))
-        if more:
-            self.text, self.position = self.text[self.position :] + more, 0
-        return bool(more)
+def _csv_records(path: Path, on_bad: OnBad) -> Iterator[Record]:
+    rows = read_rows(path)
+    header = next(rows, None)
+    names = [cell.strip() for cell in header.cells] if header else []
+    if twice := [name for name, times in Counter(names).items() if name and times > 1]:
+        raise UserError(f'{path}: two columns are named "{twice[0][:40]}". The first row must name each column once.')
+    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    for number, row in enumerate((row for row in rows if header and row.cells != header.cells), start=1):
+        place = f"{path}, record {number} (line {row.line})"
+        if any(map(str.strip, row.cells[len(names) :])):
+            fault = f"{len(row.cells)} cells under {width} column names. Put cells with {row.delimiter!r} in quotes."
+            on_bad(UserError(f"{place}: {fault}"))
+        else:  # some spreadsheets leave out the empty cells at the end of a row
+            cells = row.cells + [""] * (width - len(row.cells))
+            yield Record({name: cell for name, cell in zip(names, cells, strict=False) if name}, place)
+
+
+def _parquet_records(path: Path) -> Iterator[Record]:
+    arrow, parquet = (import_extra(module, f"Reading {path}") for module in ("pyarrow", "pyarrow.parquet"))
+    try:
+        with reading(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
+            yield from (Record(row, f"{path}, record {number}") for number, row in enumerate(rows, start=1))
+    except arrow.ArrowException as error:
+        raise UserError(f"{path} is damaged or cut off ({first_line(error)}). Copy or write it again.") from error

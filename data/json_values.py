@@ -1,0 +1,104 @@
+"""JSON values read from a file one by one, holding little more than one of them in memory."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+MAX_RECORD_CHARS = 1 << 26
+MAX_NESTING = 100
+
+_READ_CHARS = 1 << 20
+_NEXT_MARK = re.compile(r"[^\s\ufeff]")  # files that were joined with `cat` have byte-order marks inside
+_NEXT_RECORD = re.compile(r"\n[^\s}\]]|\n[ \t]+\{.*\}[ \t]*\n")
+_TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
+
+
+class BadValueError(ValueError):
+    """The scanner still stands at the start of the value."""
+
+
+class Scanner:
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.text = ""
+        self.position = 0
+        self.line = 1
+        self.decoder = json.JSONDecoder()
+
+    def peek(self) -> str:
+        """The next character that is not white space, or "" at the end of the file."""
+        while not (mark := _NEXT_MARK.search(self.text, self.position)):
+            self._advance(len(self.text))
+            if not self._read_more():
+                return ""
+        self._advance(mark.start())
+        return mark.group()
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self.position += found
+        return found
+
+    def value(self, advance: bool = True) -> Any:
+        self.peek()
+        value, end = self._decode()
+        if self.text.count("[", self.position, end) + self.text.count("{", self.position, end) > MAX_NESTING:
+            _check_nesting(value)
+        if advance:
+            self._advance(end)
+        return value
+
+    def members(self, closing: str) -> Iterator[None]:
+        """Stops before each member of the array or object that has been opened, for the caller to read it."""
+        while not self.take(closing):
+            self.peek()
+            yield
+            self.take(",")
+
+    def skip_record(self) -> None:
+        """Go on to the next line that can begin a record."""
+        while not (start := _NEXT_RECORD.search(self.text, self.position)):
+            self._advance(max(self.position, len(self.text) - 1))
+            if not self._read_more():
+                return self._advance(len(self.text))
+        self._advance(start.start())
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.position)
+                if end < len(self.text) or not self._read_more():  # a number may go on in the next block
+                    return value, end
+            except json.JSONDecodeError as error:
+                may_be_cut_off = error.msg.startswith("Unterminated") or len(self.text) - error.pos < 16
+                if may_be_cut_off and len(self.text) - self.position >= MAX_RECORD_CHARS:
+                    raise BadValueError(f"longer than {MAX_RECORD_CHARS:,} characters") from error
+                if not (may_be_cut_off and self._read_more()):
+                    line = self.line + self.text.count("\n", self.position, error.pos)
+                    raise BadValueError(f"broken JSON. {error.msg.removesuffix(' at')} at line {line}") from error
+            except RecursionError as error:
+                raise BadValueError(_TOO_DEEP) from error
+            except ValueError as error:
+                raise BadValueError("it holds a number with thousands of digits") from error
+
+    def _advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def _read_more(self) -> bool:
+        held = len(self.text) - self.position
+        more = self.file.read(max(1, min(max(_READ_CHARS, held), MAX_RECORD_CHARS - held)))
+        if more:
+            self.text, self.position = self.text[self.position :] + more, 0
+        return bool(more)
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return
+        level = [inner for each in containers for inner in (each.values() if isinstance(each, dict) else each)]
+    raise BadValueError(_TOO_DEEP)

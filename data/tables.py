@@ -1,0 +1,88 @@
+"""The rows of a CSV file as spreadsheets and scripts save it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import dropwhile, islice
+from pathlib import Path
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.files import open_text
+
+MAX_CELL_CHARS = 1 << 26
+
+_DELIMITERS = "\t;|,"  # the comma loses a tie, because it may be a decimal mark
+_SAMPLE_CHARS, _SAMPLE_ROWS = 1 << 20, 100
+_DECLARATION = re.compile(r'\s*"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    cells: list[str]
+    line: int
+    """Where it starts in the file, from 1."""
+    delimiter: str
+    """Where this is not a comma, a comma in a number may be a decimal mark."""
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Every row that holds something, a header too. A `sep=` line and titles above the table are left out."""
+    csv.field_size_limit(MAX_CELL_CHARS)
+    with open_text(path) as file:
+        sample = file.read(_SAMPLE_CHARS)
+        declared = _DECLARATION.match(sample)
+        delimiter = declared[1] if declared else _find_delimiter(sample)
+        _, width = _regularity(sample, delimiter)
+        # Spaces after the delimiter are layout where the first row has them throughout, and otherwise text.
+        first_row = next((row for row in _sample_rows(sample, delimiter) if len(row) == width), [])
+        spaced = delimiter == " " or all(cell.startswith(" ") for cell in first_row[1:])
+        file.seek(0)
+        lines = (line.strip() for line in file) if delimiter == " " else file
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+
+        def rows() -> Iterator[Row]:
+            line = 1
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)):
+                        yield Row(cells, line, delimiter)
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                raise UserError(
+                    f"{path}, line {line}: broken CSV ({error}). Close its quotes, and double those inside a cell."
+                ) from error
+
+        yield from dropwhile(lambda row: _is_title(row, width), islice(rows(), 1 if declared else 0, None))
+
+
+def _find_delimiter(sample: str) -> str:
+    """The one that cuts the most rows into equally many cells. Spaces count only between numbers."""
+    scores = {delimiter: _regularity(sample, delimiter) for delimiter in _DELIMITERS}
+    if fitting := [delimiter for delimiter, (_, width) in scores.items() if width > 1]:
+        return max(fitting, key=lambda delimiter: scores[delimiter][0])
+    words = "".join(sample.strip().splitlines(keepends=True)[:2][-1:]).split()
+    return " " if len(words) > 1 and all(map(_NUMBER.fullmatch, words)) else ","
+
+
+def _regularity(sample: str, delimiter: str) -> tuple[float, int]:
+    """The share of rows that have the most common number of cells, and that number."""
+    widths = Counter(map(len, _sample_rows(sample, delimiter)))
+    count, width = max(((count, width) for width, count in widths.items()), default=(0, 1))
+    return count / max(1, widths.total()), width
+
+
+def _sample_rows(sample: str, delimiter: str) -> Iterator[list[str]]:
+    lines = map(str.strip, sample.splitlines()) if delimiter == " " else io.StringIO(sample)
+    with suppress(csv.Error):
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter == " ")
+        yield from islice((row for row in reader if any(map(str.strip, row))), _SAMPLE_ROWS)
+
+
+def _is_title(row: Row, width: int) -> bool:
+    first, *others = row.cells
+    return width > 1 and not any(map(str.strip, others)) and not _NUMBER.fullmatch(first)
