@@ -1,0 +1,50 @@
+"""How much memory is free: on the host, in the container and on the device."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+# The controller as /proc/self/cgroup names it -> its folder, and the names of its limit, its use and its file cache.
+_CGROUP_VERSIONS = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def free_on_host(root: Path = Path("/")) -> tuple[int, str]:
+    """The bytes that can still be taken, and what limits them. psutil alone would see the host of a container."""
+    machine = psutil.virtual_memory().available
+    container = min(_free_in_cgroups(root), default=machine)
+    return (container, "under the container's limit") if container < machine else (machine, "of RAM")
+
+
+def free_on_device(device: torch.device) -> int | None:
+    """None when the device is no GPU."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def _free_in_cgroups(root: Path) -> Iterator[int]:
+    """A limit may be set on the process's own group or on any above it, as Slurm and Kubernetes do."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if controller not in _CGROUP_VERSIONS:
+            continue
+        mount, limit, used, caches = _CGROUP_VERSIONS[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / level for level in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # no such group in this namespace, or the limit is "max"
+                figures = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                reclaimable = sum(int(figures.get(name, 0)) for name in caches)
+                yield int((folder / limit).read_text()) - int((folder / used).read_text()) + reclaimable
