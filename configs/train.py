@@ -33,6 +33,12 @@ class ModelSettings(Settings):
         folder = Path(model).expanduser()
         return str(folder.absolute()) if model and (folder / "config.json").is_file() else model
 
+    @field_validator("tokenizer")
+    @classmethod
+    def _locate_tokenizer(cls, name: str | None) -> str | None:
+        folder = Path(name or "").expanduser()
+        return str(folder.absolute()) if name and folder.is_dir() else name
+
 
 class CacheSettings(Settings):
     """Cache"""

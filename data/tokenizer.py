@@ -34,7 +34,9 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
     with loading("tokenizer of", name):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder with no tokenizer
-        raise UserError(f"{name} has no tokenizer files. Save the model's tokenizer into that folder.")
+        raise UserError(
+            f"{name} has no tokenizer files. Save a tokenizer into that folder, or name one with --tokenizer."
+        )
     return tokenizer
 
 

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import (
@@ -14,6 +14,7 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
 )
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
@@ -37,24 +38,50 @@ def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
 def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     config = with_dropout(config, dict.fromkeys(dropout_rates(config), settings.dropout))
     caps_attention = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    with loading("weights of", settings.model):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            settings.model,
-            config=config,
-            dtype=dtype,
-            attn_implementation="eager" if caps_attention else None,  # SDPA cannot cap
-            trust_remote_code=settings.trust_remote_code,
-            output_loading_info=True,
-        )
-    lm: PreTrainedModel = loaded[0]
-    if missing := sorted(loaded[1]["missing_keys"]):
-        log.warning("%s lacks %d weights, such as %s. They start at random.", settings.model, len(missing), missing[0])
+    options = {
+        "dtype": dtype,
+        "attn_implementation": "eager" if caps_attention else None,  # SDPA cannot cap
+        "trust_remote_code": settings.trust_remote_code,
+    }
+    if settings.from_scratch:
+        lm = _initialised(config, options, settings.seed)
+    else:
+        lm = _pretrained(settings.model, config, options)
     if settings.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
         # transformers renamed this between the versions that we run on.
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+    return lm
+
+
+def _pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> PreTrainedModel:
+    with loading("weights of", name):
+        loaded: Any = AutoModelForCausalLM.from_pretrained(name, config=config, output_loading_info=True, **options)
+    if missing := sorted(loaded[1]["missing_keys"]):
+        log.warning("%s lacks %d weights, such as %s. They start at random.", name, len(missing), missing[0])
+    return cast(PreTrainedModel, loaded[0])
+
+
+def _initialised(config: PreTrainedConfig, options: Mapping[str, Any], seed: int) -> PreTrainedModel:
+    """The weights that plain transformers draws on the CPU from this seed, under any stage and on any ranks."""
+    import deepspeed  # slow to import, and not needed for a plan
+
+    def build() -> PreTrainedModel:
+        torch.manual_seed(seed)
+        return cast(PreTrainedModel, AutoModelForCausalLM.from_config(deepcopy(config), **options))
+
+    lm = build()
+    if is_deepspeed_zero3_enabled():
+        # A partitioned model draws other numbers, and on the device. So one rank builds a whole one in host memory,
+        # as it does for every export, and hands out its weights.
+        unset_hf_deepspeed_config()
+        whole = build() if torch.distributed.get_rank() == 0 else None
+        for name, parameter in lm.named_parameters():
+            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+                if whole is not None:
+                    parameter.data.copy_(whole.get_parameter(name).data)
     return lm
 
 

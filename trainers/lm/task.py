@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
@@ -26,13 +27,21 @@ _GENERATED_TOKENS = 40
 
 class LanguageTask(Task):
     model: LanguageModel
+    has_tokenizer = True
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
         self.vocab_size: int = self.config.get_text_config().vocab_size
-        self.tokenizer = load_tokenizer(settings.model, settings.trust_remote_code)
-        self.stop_ids: list[int] = [self.tokenizer.eos_token_id] if self.tokenizer.eos_token else []
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        """Loaded when first needed: token shards can be trained on without one."""
+        return load_tokenizer(self.settings.tokenizer or self.settings.model, self.settings.trust_remote_code)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        return [self.tokenizer.eos_token_id] if self.has_tokenizer and self.tokenizer.eos_token else []
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
@@ -78,7 +87,8 @@ class LanguageTask(Task):
 
     def describe_model(self, folder: Path) -> None:
         export.write_configs(self.model.lm, self.config, self.stop_ids, folder)
-        self.tokenizer.save_pretrained(folder)
+        if self.has_tokenizer:
+            self.tokenizer.save_pretrained(folder)
 
     @classmethod
     def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
