@@ -1,7 +1,62 @@
 """Token shards: making them, and training on them."""
 
-from shardtune.configs.base import Settings
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from shardtune.configs.base import FullPath, Settings
+
+SHARD_SIZE = 100_000_000
 
 
-class TokenSettings(Settings):
+class TextSettings(Settings):
+    """Text"""
+
+    # Each of these changes the token ids, so each is part of the cache's fingerprint.
+    text_field: str | None = Field(
+        None, description="The field of each record that holds its text. Default: text, or an instruction's fields."
+    )
+    add_bos: bool = Field(False, description="Begin each document with the tokenizer's start token, as Gemma needs.")
+
+
+class TokenSettings(TextSettings):
     """Tokens"""
+
+    shuffle: bool = Field(True, description="Take the windows of tokens in a new order each epoch, or in sequence.")
+    eval_steps: int | None = Field(
+        None,
+        ge=0,
+        description="Validate on at most this many steps' worth of tokens; 0 for all. Default: about 10M tokens.",
+    )
+
+
+class ShardingSettings(Settings):
+    """Shards"""
+
+    data: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+        min_length=1,
+        description="Text, JSON Lines, CSV or Parquet files, folders or patterns; or hf:NAME to stream a data set.",
+    )
+    output_dir: FullPath = Field(description="The folder for the shards.")
+    tokenizer: str = Field("gpt2", description="A Hugging Face hub name or a folder.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the tokenizer.")
+    name: str | None = Field(
+        None, pattern=r"^\w[\w.+-]*$", description="What the shards' names begin with. Default: the name of the data."
+    )
+    shard_size: int = Field(SHARD_SIZE, ge=1, description="Tokens in each shard.")
+    val_shards: int = Field(
+        1, ge=0, description="How many of the first shards are for validation. The last shard never is."
+    )
+    max_documents: int | None = Field(None, ge=1, description="Stop after this many documents.")
+    overwrite: bool = Field(False, description="Replace the shards of this name in the folder.")
+
+
+class HubSettings(Settings):
+    """Streamed data sets"""
+
+    subset: str | None = Field(None, description="The data set's configuration, such as sample-10BT.")
+    split: str = Field("train", description="The data set's split.")
+
+
+class PrepareSettings(HubSettings, TextSettings, ShardingSettings):
+    """Everything that `prepare` takes."""

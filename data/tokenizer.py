@@ -45,3 +45,9 @@ def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
     return hashlib.sha256(f"{rules}{tokenizer.bos_token}{tokenizer.eos_token}".encode()).hexdigest()
+
+
+def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase", size: int) -> str:
+    """What the ids below `size` stand for. Tokens added later leave it as it is, and so do library upgrades."""
+    tokens = sorted((number, token) for token, number in tokenizer.get_vocab().items() if number < size)
+    return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()

@@ -1,0 +1,149 @@
+"""Text files, records and streamed data sets -> documents."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from shardtune.configs.errors import RunError, UserError, first_line, suggestion
+from shardtune.configs.extras import import_extra
+from shardtune.configs.files import open_text
+from shardtune.data.records import Record, read_records
+from shardtune.data.sources import expand
+from shardtune.data.tokens.manifest import is_manifest
+from shardtune.data.tokens.shards import is_shard
+
+log = logging.getLogger(__name__)
+
+Document = Iterable[str]
+"""Its text in blocks, because one file may be larger than memory."""
+
+_BLOCK_CHARS = 1 << 16
+_TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
+_RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
+_NOTES = ("readme", "license", "licence", "notice", "source")
+_DIALOGUE_FIELDS = ("messages", "conversations", "conversation", "continuation", "instruction", "prompt", "task")
+_SECTIONS = {"Instruction": ("instruction",), "Context": ("context", "input"), "Response": ("response", "output")}
+
+
+def text_files(paths: Sequence[Path]) -> list[Path]:
+    """The files to read. Those of a folder that are not data are left out, and the log says so."""
+    files = []
+    for path in paths:
+        found = expand([path])
+        data = list(filter(_is_data, found)) if path.is_dir() else found
+        if not data:
+            raise UserError(
+                f"The folder {path} holds no token shards, no text ({' '.join(_TEXT_SUFFIXES)}) and no records "
+                f"({' '.join(_RECORD_SUFFIXES)}). To read other files as text, name them with a pattern."
+            )
+        if shard := next(filter(is_shard, data), None):
+            raise UserError(f"{shard} is a token shard, where text was expected. Give either shards or text.")
+        if others := sorted(set(found) - set(data)):
+            log.info("Left out %d files of %s that are not data, such as %s.", len(others), path, others[0].name)
+        files += data
+    return files
+
+
+def holds_plain_text(path: Path, text_field: str | None) -> bool:
+    """Whether a file, folder or pattern is text and not dialogue, by the first record in it."""
+    files = [file for file in expand([path]) if _is_data(file) or not path.is_dir()]
+    file = next(filter(holds_records, files), files[0] if files else None)
+    if file is None:
+        return False
+    if not holds_records(file):
+        return True
+    with suppress(UserError):  # whichever task takes the file will say what is wrong with it
+        for record in read_records(file):
+            fields = record.value if isinstance(record.value, dict) else {}
+            return text_field in fields or ("text" in fields and fields.keys().isdisjoint(_DIALOGUE_FIELDS))
+    return False
+
+
+def holds_records(path: Path) -> bool:
+    return _suffix(path) in _RECORD_SUFFIXES or _opens_with_object(path)
+
+
+def read_documents(path: Path, text_field: str | None) -> Iterator[Document]:
+    """Each record is a document, and so is a whole text file."""
+    if holds_records(path):
+        yield from ([_text_of(record, text_field)] for record in read_records(path))
+    else:
+        yield _blocks(path)
+
+
+def stream_documents(name: str, subset: str | None, split: str, text_field: str | None) -> Iterator[Document]:
+    datasets = import_extra("datasets", f"Streaming {name}")
+    try:
+        rows = iter(datasets.load_dataset(name, subset, split=split, streaming=True))
+    except Exception as error:  # the hub client, fsspec and datasets each raise their own kinds
+        raise UserError(
+            f"Cannot open the data set {name}: {first_line(error)} Check it, --subset and --split."
+        ) from error
+    try:
+        for number, row in enumerate(rows, start=1):
+            yield [_text_of(Record(row, f"{name}, record {number}"), text_field)]
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"The stream of {name} broke off: {first_line(error)}") from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_data(path: Path) -> bool:
+    is_note = _suffix(path) in _TEXT_SUFFIXES and path.stem.lower() in _NOTES
+    return _suffix(path) in _TEXT_SUFFIXES + _RECORD_SUFFIXES and not is_note and not is_manifest(path)
+
+
+def _opens_with_object(path: Path) -> bool:
+    """JSON Lines are often saved as .txt."""
+    with suppress(UserError), open_text(path) as file:
+        if "".join(file.read(64).split()).startswith(('{"', '[{"')):
+            return next(read_records(path), None) is not None
+    return False
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        while block := file.read(_BLOCK_CHARS):
+            if "\0" in block and block.count("\0") > len(block) // 100:
+                raise UserError(f"{path} is not text: it is full of zero bytes. Leave it out.")
+            yield block
+
+
+def _text_of(record: Record, text_field: str | None) -> str:
+    fields = record.value
+    if isinstance(fields, str):
+        return fields
+    if not isinstance(fields, dict):
+        raise UserError(f"{record.place}: a record must be a string or an object with a text field.")
+    if (text_field or "text") in fields:
+        return _string(record, text_field or "text")
+    if not text_field and "instruction" in fields and not fields.keys().isdisjoint(_SECTIONS["Response"]):
+        return _instruction_text(record)
+    raise UserError(
+        f'{record.place} has no field "{text_field or "text"}", only {", ".join(map(str, fields))[:200] or "none"}. '
+        f"Name the one with the text in --text_field.{suggestion(text_field or 'text', map(str, fields))}"
+    )
+
+
+def _instruction_text(record: Record) -> str:
+    sections = {
+        heading: next((text for name in names if (text := _string(record, name)).strip()), "")
+        for heading, names in _SECTIONS.items()
+    }
+    if not sections["Response"]:
+        return ""
+    return "\n\n".join(f"### {heading}:\n{text}" for heading, text in sections.items() if text)
+
+
+def _string(record: Record, name: str) -> str:
+    value = record.value.get(name)
+    if value is None or isinstance(value, str):
+        return value or ""
+    if type(value) in (int, float):  # what a spreadsheet makes of "42", and pandas of an empty cell
+        return "" if value != value else str(value)
+    raise UserError(f'{record.place}: "{name}" must be a string, not a {type(value).__name__}.')

@@ -1,0 +1,86 @@
+"""What `prepare` writes beside its shards. Shards open without it; with it, more mistakes are caught."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.files import read_config
+from shardtune.data.tokens.shards import Shard
+
+FORMAT = "shardtune-tokens"
+FORMAT_VERSION = 1
+
+_SHARD_NAME = re.compile(r"(?P<name>.+)_(train|val)_\d+\.npy")
+_ENDING = "_manifest.json"
+
+
+class ListedShard(BaseModel):
+    file: str
+    tokens: int
+    highest_id: int
+
+
+class Manifest(BaseModel):
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    tokenizer: str
+    vocab_size: int
+    vocab_sha256: str
+    end_of_text_id: int
+    dtype: str
+    documents: int
+    dropped: dict[str, int]
+    total_tokens: int
+    shards: list[ListedShard]
+
+
+def manifest_path(folder: Path, name: str) -> Path:
+    return folder / f"{name}{_ENDING}"
+
+
+def is_manifest(path: Path) -> bool:
+    return path.name.endswith(_ENDING)
+
+
+def name_of_set(shard: Path) -> str | None:
+    """The --name of a shard that is named as `prepare` names them."""
+    return match["name"] if (match := _SHARD_NAME.fullmatch(shard.name)) else None
+
+
+def find_manifests(files: Sequence[Path]) -> dict[Path, Manifest]:
+    """Those among `files`, and those that stand beside the shards among them."""
+    sets = dict.fromkeys((file.parent, name) for file in files if (name := name_of_set(file)))
+    paths = dict.fromkeys([*filter(is_manifest, files), *(manifest_path(*each) for each in sets)])
+    return {path: manifest for path in paths if path.is_file() and (manifest := _read(path))}
+
+
+def check_listing(path: Path, manifest: Manifest, shards: Sequence[Shard], named: Collection[Path]) -> None:
+    """Refuse shards that are not as the manifest lists them, and a whole folder of them from which one is missing."""
+    listed = {path.with_name(Path(each.file).name): each for each in manifest.shards}
+    for shard in shards:
+        if manifest_path(shard.path.parent, name_of_set(shard.path) or "") != path:
+            continue
+        if shard.path not in listed or listed[shard.path].tokens != shard.tokens:
+            raise UserError(f"{shard.path} is not a shard that {path.name} lists. Run `prepare --overwrite` again.")
+    # A pattern, or a list of files, may well pick only some.
+    if path in named and (missing := next((file for file in listed if not file.exists()), None)):
+        raise UserError(
+            f"{missing} is missing, though {path.name} lists it. Run `prepare --overwrite` again; or, to train on "
+            "the rest, name them with a pattern that ends in *.npy."
+        )
+
+
+def _read(path: Path) -> Manifest | None:
+    values = read_config(path)
+    if values.get("format") != FORMAT:  # another tool's
+        return None
+    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this shardtune reads up to {FORMAT_VERSION}. Upgrade it.")
+    try:
+        return Manifest.model_validate(values)
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise UserError(f'{path} is damaged at "{field}". Run `prepare --overwrite` again, or remove it.') from error

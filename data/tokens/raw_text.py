@@ -1,0 +1,48 @@
+"""Raw text that is given to `train` -> shards in the cache."""
+
+from collections.abc import Sequence
+from os.path import commonpath
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.tokens import SHARD_SIZE, TextSettings
+from shardtune.configs.train import TrainSettings
+from shardtune.data.cache import Entry, cached, content_digest
+from shardtune.data.tokenizer import tokenizer_digest
+from shardtune.data.tokens.documents import holds_records, read_documents
+from shardtune.data.tokens.encoding import Encoder
+from shardtune.data.tokens.preparation import name_of_data
+from shardtune.data.tokens.shards import Shard, open_shard
+from shardtune.data.tokens.writer import write_shards
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+ENCODING_VERSION = 1
+"""Raise this with any change to the ids that the same text and settings give, so that caches are built anew."""
+
+
+def tokenise_once(
+    files: Sequence[Path], settings: TrainSettings, tokenizer: "PreTrainedTokenizerBase"
+) -> tuple[Entry, list[Shard]]:
+    """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
+
+    def build(folder: Path) -> dict[str, Any]:
+        encoder = Encoder(tokenizer, settings.add_bos)
+        documents = (document for file in files for document in read_documents(file, settings.text_field))
+        shards = write_shards(encoder.encode(documents), encoder.dtype, folder, SHARD_SIZE)
+        if not shards:
+            raise UserError(f"There is no text in {commonpath(files)}.")
+        highest = max(shard.highest_id for shard in shards)
+        return {"shards": [shard.file for shard in shards], "highest_id": highest, "dropped": encoder.dropped}
+
+    key = {
+        "encoding": ENCODING_VERSION,
+        "data": [[content_digest(file), holds_records(file)] for file in files],
+        "tokenizer": tokenizer_digest(tokenizer),
+        "settings": settings.model_dump(include=set(TextSettings.__annotations__)),
+    }
+    name = name_of_data(commonpath(files))
+    entry = cached(settings.cache_dir, name, settings.max_length, settings.max_samples, key, build)
+    return entry, [open_shard(entry.folder / file) for file in entry.facts["shards"]]

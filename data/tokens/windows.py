@@ -1,0 +1,80 @@
+"""A stream of tokens -> each rank's micro-batches.
+
+Window i holds the tokens from i x length to (i + 1) x length, both included. Neighbours overlap by that one token,
+so every token but the stream's first is a target exactly once. Only the last window can be short.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.examples import Batch, Share
+from shardtune.data.order import shuffled
+from shardtune.data.tokens.stream import Stream
+
+
+@dataclass(frozen=True)
+class Windows:
+    stream: Stream
+    length: int
+    batch_size: int
+    vocab_size: int
+    seed: int | None = None
+    """None for the order of the stream."""
+    limit: int | None = None
+    """Use only so many windows, evenly spread."""
+
+    @property
+    def available(self) -> int:
+        return -(-(len(self.stream) - 1) // self.length)
+
+    def __len__(self) -> int:
+        return min(self.available, self.limit or self.available)
+
+    @property
+    def targets(self) -> int:
+        """In an epoch. An even spread never reaches the last window."""
+        return min(len(self) * self.length, len(self.stream) - 1)
+
+    def window(self, number: int) -> list[int]:
+        starts = self._starts(np.array([number]))
+        ids: list[int] = self._read(starts)[0, : len(self.stream) - starts[0]].tolist()
+        return ids
+
+    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+        numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
+        starts = self._starts(numbers if self.seed is None else shuffled(numbers, len(self), self.seed, epoch))
+        targets = np.minimum(self.length, len(self.stream) - 1 - starts)
+        rows, my_targets = self._read(starts[rank::world_size]), targets[rank::world_size]
+        most_rows = -(-len(starts) // world_size)
+        cuts = (slice(first, first + self.batch_size) for first in range(0, most_rows, self.batch_size))
+        return Share(
+            batches=[_batch(rows[cut], my_targets[cut]) for cut in cuts],
+            supervised=int(targets.sum()),
+            samples=len(starts),
+            tokens=int(targets.sum()),
+            attended=int((targets * (targets + 1) // 2).sum()),
+        )
+
+    def _starts(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        return (numbers * self.available // len(self) if len(self) < self.available else numbers) * self.length
+
+    def _read(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+        rows = self.stream.rows(starts, self.length + 1)
+        # Large shards are only sampled at the start. On a GPU, a foreign id ends in an assertion that names nothing.
+        unsigned = rows.view(np.uint64)
+        if unsigned.max(initial=0) >= self.vocab_size:
+            row, column = np.argwhere(unsigned >= self.vocab_size)[0]
+            raise self.stream.shard_at(starts[row] + column).foreign_id(rows[row, column], self.vocab_size)
+        return rows
+
+
+def _batch(rows: NDArray[np.int64], targets: NDArray[np.int64]) -> Batch:
+    if not len(rows):  # filler
+        rows, targets = np.zeros((1, 3), np.int64), np.zeros(1, np.int64)
+    ids, labels = rows[:, :-1].copy(), rows[:, 1:].copy()
+    if targets.min() == ids.shape[1]:
+        return {"ids": ids, "labels": labels}
+    loss_at = np.flatnonzero(np.arange(ids.shape[1]) < targets[:, None])
+    return {"ids": ids, "labels": labels.ravel()[loss_at], "loss_at": loss_at}
