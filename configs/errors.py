@@ -8,6 +8,7 @@ class RunError(Exception):
     """A job cannot go on, for a cause that the message names."""
 
     exit_status = 1
+    label = "error: "
 
 
 class UserError(RunError, ValueError):

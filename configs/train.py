@@ -6,7 +6,7 @@ from typing import Literal, Self
 import platformdirs
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from shardtune.configs.base import FullPath, Paths, Settings
+from shardtune.configs.base import FullPath, Paths, Settings, Words
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
 from shardtune.configs.tokens import TokenSettings
@@ -38,6 +38,19 @@ class ModelSettings(Settings):
     def _locate_tokenizer(cls, name: str | None) -> str | None:
         folder = Path(name or "").expanduser()
         return str(folder.absolute()) if name and folder.is_dir() else name
+
+
+class LoraSettings(Settings):
+    """LoRA"""
+
+    use_lora: bool = Field(False, description="Freeze the model, and train low-rank adapters. Needs peft.")
+    lora_rank: int = Field(
+        16, ge=1, validation_alias=AliasChoices("lora_rank", "lora_r"), description="The rank of each adapter."
+    )
+    lora_alpha: float = Field(32, gt=0, description="An adapter's output is scaled by this over its rank.")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
+    lora_target_modules: Words = Field([], description="The layers to adapt. Default: all linear ones but the head.")
+    merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
 
 
 class CacheSettings(Settings):
@@ -114,12 +127,25 @@ class DurationSettings(Settings):
 class EngineSettings(Settings):
     """Engine"""
 
-    deepspeed: str = Field("zero2", description="A preset (zero2, zero3) or a DeepSpeed JSON file.")
+    deepspeed: str = Field("zero2", description="zero2, zero3, zero2_offload, zero3_offload, or a JSON file.")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, else fp32.")
     grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = Field(
         "fp32", description="The type in which gradients are summed over micro-batches and ranks."
     )
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save device memory.")
+    stall_timeout: float = Field(1800, gt=0, description="Seconds that a rank waits for another before the job ends.")
+
+
+class CheckpointSettings(Settings):
+    """Checkpoints"""
+
+    resume: str = Field(
+        "auto", description="auto goes on from the newest checkpoint in --output_dir; never; or a checkpoint's path."
+    )
+    checkpoint_interval: int = Field(0, ge=0, description="Steps between checkpoints; 0 to go by time alone.")
+    checkpoint_minutes: float = Field(30, ge=0, description="The longest time between checkpoints; 0 for no limit.")
+    keep_checkpoints: int = Field(2, ge=1, description="How many of the newest checkpoints are kept.")
+    save_checkpoints: bool = Field(True, description="With false, none is saved, not even at a signal or the end.")
 
 
 class OutputSettings(Settings):
@@ -134,6 +160,7 @@ class OutputSettings(Settings):
 
 class TrainSettings(
     OutputSettings,
+    CheckpointSettings,
     EngineSettings,
     DurationSettings,
     OptimizerSettings,
@@ -144,6 +171,7 @@ class TrainSettings(
     SampleSettings,
     CacheSettings,
     DataSettings,
+    LoraSettings,
     ModelSettings,
 ):
     """Everything that `train` takes."""
@@ -170,3 +198,13 @@ class PreviewSettings(TrainSettings):
 
     limit: int = Field(5, ge=0, description="The number of samples to show; 0 for all.")
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print a line of JSON per sample.")
+
+
+class ExportSettings(Settings):
+    """Export"""
+
+    checkpoint: FullPath = Field(description="A checkpoint, or a run's folder for its newest.")
+    output_dir: FullPath = Field(description="The model folder to make.")
+    merge_lora: bool | None = Field(None, description="Merge a LoRA adapter into its base. Default: as the run said.")
+    model: str | None = Field(None, description="Where the adapter's base is now, if it has moved.")
+    trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")

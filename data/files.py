@@ -1,5 +1,6 @@
 """Writing files so that a reader finds either all of the new content or none of it."""
 
+import errno
 import json
 import os
 import shutil
@@ -44,3 +45,28 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
             folder.rename(old)
         draft.rename(folder)
         shutil.rmtree(old, ignore_errors=True)
+
+
+def link_folder(source: Path, target: Path) -> None:
+    """A copy made of hard links, where the file system has them."""
+
+    def link(file: str, copy: str) -> None:
+        try:
+            os.link(file, copy)
+        except OSError:
+            shutil.copyfile(file, copy)
+
+    shutil.copytree(source, target, copy_function=link, dirs_exist_ok=True)
+
+
+def flush_to_disk(*paths: Path) -> None:
+    """So that these files and folders outlast a machine that is switched off."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts of object stores cannot
+                raise
+        finally:
+            os.close(descriptor)

@@ -2,19 +2,19 @@
 
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from shardtune.configs.base import Settings
 from shardtune.configs.errors import RunError
 from shardtune.launch.flags import parse_flags
+from shardtune.trainers.torchrun import report_once
 
 S = TypeVar("S", bound=Settings)
 
@@ -38,8 +38,10 @@ def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | 
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large host tensors on huge pages: far fewer page faults
         work(settings)
     except RunError as error:
-        _report_once(traceback.format_exc() if verbose else f"error: {error}")
+        report_once(traceback.format_exc() if verbose else f"{error.label}{error}")
         sys.exit(error.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # the reader, `head` for one, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -59,19 +61,3 @@ def _set_up_logging(verbose: bool) -> None:
         os.environ.update(_QUIET | os.environ)
         warnings.simplefilter("ignore")
         logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-
-
-def _report_once(message: str) -> None:
-    """Print `message`, unless another rank on this node has met a failure first.
-
-    torchrun ends all ranks as soon as one exits, so none may leave while the first is still printing.
-    """
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))  # .../attempt_N/LOCAL_RANK/error.json
-    if error_file.name != "error.json":
-        print(message, file=sys.stderr)
-        return
-    reported = error_file.parent.parent / "shardtune-reported"
-    with FileLock(reported.with_suffix(".lock")):
-        if not reported.exists():
-            print(f"\n{message}\n", file=sys.stderr, flush=True)
-            reported.touch()

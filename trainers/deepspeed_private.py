@@ -1,6 +1,20 @@
-"""Every use of a name that DeepSpeed does not offer publicly, each with its reason."""
+"""Every use of a name that DeepSpeed does not offer publicly, each with its reason.
+
+DeepSpeed loads a checkpoint only on the layout that saved it. Its universal format does not cross stages, and under
+ZeRO-3 gives all parameter groups the first one's weight decay. So a resumed rank fills its own partition, which takes
+the names below.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import deepspeed
+import torch
+from torch import Tensor
+
+from shardtune.trainers.checkpoints.partitions import Piece
+
+_LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def skip_shared_memory_op() -> None:
@@ -9,3 +23,68 @@ def skip_shared_memory_op() -> None:
     This replaces the whole table of ops that could be built, so it is for CPU ranks only.
     """
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
+
+
+def master_weights(engine: Any) -> list[Tensor]:
+    """This rank's flat fp32 buffers, in the order in which `save_checkpoint` writes them."""
+    zero = engine.optimizer
+    return list(zero.fp32_partitioned_groups_flat if _is_stage_3(engine) else zero.single_partition_of_fp32_groups)
+
+
+def own_pieces(engine: Any) -> list[Piece]:
+    """What lies where in `master_weights`."""
+    return list(_stage_3_pieces(engine) if _is_stage_3(engine) else _stage_2_pieces(engine))
+
+
+def _stage_2_pieces(engine: Any) -> Iterator[Piece]:
+    """A group's parameters are laid end to end, and the whole is cut into one stretch per rank."""
+    for buffer, group in enumerate(engine.optimizer.bit16_groups):
+        for parameter in group:
+            if (mapping := parameter._hp_mapping) is not None:
+                own, flat = mapping.lp_fragment_address, mapping.hp_fragment_address
+                yield Piece(engine.param_names[parameter], int(own.start), int(own.numel), buffer, int(flat.start))
+
+
+def _stage_3_pieces(engine: Any) -> Iterator[Piece]:
+    """Each parameter is padded, and cut into one stretch per rank."""
+    for buffer, group in enumerate(engine.optimizer.fp16_groups):
+        offset = 0
+        for parameter in group:
+            size = parameter.partition_numel()
+            start = engine.global_rank * size
+            if (length := min(size, parameter.ds_numel - start)) > 0:
+                yield Piece(engine.param_names[parameter], start, length, buffer, offset)
+            offset += size
+
+
+def start_adam_state(engine: Any, master: Tensor, steps: float, moments: Sequence[str]) -> dict[str, Tensor]:
+    """Adam makes its state in its first step, which is too late to load into. Each buffer gets a count of its own."""
+    state = {name: torch.zeros_like(master) for name in moments}
+    state["step"] = torch.tensor(steps, dtype=torch.float32, device=master.device)
+    engine.optimizer.optimizer.state[master] = state
+    return state
+
+
+def push_master_weights(engine: Any) -> None:
+    """Copy them to the model, as the end of a step does."""
+    zero = engine.optimizer
+    if not _is_stage_3(engine):
+        zero.update_lp_params()
+        return
+    zero.checkpoint_event_prologue()  # drops the gathered copies
+    for buffer in range(len(zero.fp16_groups)):
+        zero._reassign_or_swap_out_partitioned_parameters(buffer)
+    zero.checkpoint_event_epilogue()
+
+
+def loss_scale(engine: Any) -> dict[str, float]:
+    """What fp16 has found out about the size of gradients."""
+    return {name: value for name, value in vars(engine.optimizer.loss_scaler).items() if name in _LOSS_SCALE}
+
+
+def set_loss_scale(engine: Any, values: dict[str, float]) -> None:
+    vars(engine.optimizer.loss_scaler).update(values)
+
+
+def _is_stage_3(engine: Any) -> bool:
+    return bool(engine.zero_optimization_stage() == 3)

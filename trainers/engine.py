@@ -4,7 +4,7 @@ import io
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
@@ -26,7 +26,6 @@ from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.weights import full_shape
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_COLLECTIVE_LIMIT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Engine:
     """All ranks call each method together."""
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        self.ranks = ranks
+        self.ranks, self.uses_lora = ranks, plan.settings.use_lora
         settings, config = plan.settings, plan.engine_config
         dtype = _DTYPES[settings.precision]
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
@@ -63,7 +62,7 @@ class Engine:
         # ZeRO communicates in a group of its own, which does not inherit the default group's limit.
         groups: list[Any] = [dist.group.WORLD, self.deepspeed.data_parallel_group]
         for group in groups:
-            group.set_timeout(_COLLECTIVE_LIMIT)
+            group.set_timeout(timedelta(seconds=settings.stall_timeout))
 
     def update(self, share: Share, learning_rate: float) -> Update:
         """One optimiser step on the mean loss over all ranks' supervised items."""
@@ -100,10 +99,15 @@ class Engine:
             yield
         self.deepspeed.empty_partition_cache()  # ZeRO-3 may hold weights for a backward pass that will not come
 
-    def full_weights(self) -> dict[str, Tensor]:
-        """The module's state dict in host memory, on the main rank. Tied weights stay one tensor."""
-        copies: dict[int, Tensor] = {}
+    def state(self) -> dict[str, Tensor]:
+        """The module's state dict, perhaps partitioned. Under LoRA it is the adapter's alone."""
         state = self.module.state_dict(keep_vars=True)
+        return {name: tensor for name, tensor in state.items() if tensor.requires_grad or not self.uses_lora}
+
+    def full_weights(self, names: Container[str] | None = None) -> dict[str, Tensor]:
+        """The state, or a part of it, in host memory on the main rank. Tied weights stay one tensor."""
+        copies: dict[int, Tensor] = {}
+        state = {name: tensor for name, tensor in self.state().items() if names is None or name in names}
         for tensor in {id(tensor): tensor for tensor in state.values()}.values():
             with deepspeed.zero.GatheredParameters([tensor]):  # one at a time, so that it fits on the device
                 if self.ranks.is_main:

@@ -1,16 +1,20 @@
 """The training loop: one for every task, and the same on every rank."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardtune.configs.errors import RunError
-from shardtune.data.files import replacing_folder
+from shardtune.data.examples import Examples, Share
+from shardtune.trainers.checkpoints.keeper import Keeper
 from shardtune.trainers.engine import Engine
+from shardtune.trainers.export import write_model
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.progress import Progress
 from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.signals import Signals
 from shardtune.trainers.speed import Speedometer
 from shardtune.trainers.tracking import Tracker
 
@@ -23,66 +27,79 @@ class Loop:
     engine: Engine
     ranks: Ranks
     tracker: Tracker
+    checkpoints: Keeper
+    signals: Signals
     progress: Progress
     model_folder: Path
 
     def run(self) -> None:
         settings, schedule, task, progress = self.plan.settings, self.plan.schedule, self.plan.task, self.progress
-        if task.val is not None:
+        if progress.step == 0 and task.val is not None:
             self.tracker.record(step=0, epoch=0, figures=self.evaluate())
+        elif progress.unrecorded:
+            self.conclude_step()
 
         numbers = range(progress.step + 1, schedule.total_steps + 1)
         shares = feed(task.train, ((step.epoch, step.positions) for step in map(schedule.step, numbers)), self.ranks)
         speedometer = Speedometer(self.ranks)
         for step in map(schedule.step, numbers):
+            if progress.is_out_of_patience(settings.early_stopping_patience):
+                log.info("Stopping early: val/loss did not improve in %d evaluations.", progress.stale_evaluations)
+                break
+            self.signals.check()
+
             speedometer.start()
             share = next(shares)
+            speedometer.data_is_ready()
             update = self.engine.update(share, step.learning_rate)
             progress.count_step(update.applied)
-
-            figures = {
+            progress.unrecorded = {
                 "train/loss": update.loss,
                 "train/lr": step.learning_rate,
                 "train/grad_norm": update.grad_norm,
                 "train/skipped_steps": progress.skipped_steps,
                 **speedometer.read(share, task.flops(share)),
             }
-            if step.evaluates:
-                figures |= self.evaluate()
-            self.tracker.record(step.number, step.epoch, figures)
+            self.conclude_step()
+            self.checkpoints.save_if_due()
 
-            if not update.applied:
-                self.tolerate_skipped_step()
-            if progress.is_out_of_patience(settings.early_stopping_patience):
-                log.info("Stopping early: val/loss did not improve in %d evaluations.", progress.stale_evaluations)
-                break
-
+        self.checkpoints.save()
         if progress.best_step is None:
             self.export()
 
+    def conclude_step(self) -> None:
+        """Evaluate if it is time to, and record the step. A run that is stopped in an evaluation resumes here."""
+        progress, step = self.progress, self.plan.schedule.step(self.progress.step)
+        figures = progress.unrecorded | (self.evaluate() if step.evaluates else {})
+        self.tracker.record(step.number, step.epoch, figures)
+        progress.unrecorded = {}
+        if progress.skipped_in_a_row:
+            self.tolerate_skipped_step()
+
     def evaluate(self) -> dict[str, float]:
         """Score every validation example once, and export the model if it is the best so far."""
-        task, size = self.plan.task, self.plan.batching.examples_per_step
+        task = self.plan.task
         with self.engine.inference():
+            scores = {} if task.val is None else task.scores(*self.engine.sums(self.shares_of(task.val)))
             self.tracker.show(self.progress.step, task.generate(self.ranks))
-            if task.val is None:
-                return {}
-            spans = ((1, range(len(task.val))[start : start + size]) for start in range(0, len(task.val), size))
-            scores = task.scores(*self.engine.sums(feed(task.val, spans, self.ranks)))
-        self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
+        if scores:
+            self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
         if self.progress.best_step == self.progress.step:
             self.export()
         return {f"val/{name}": score for name, score in scores.items()}
 
+    def shares_of(self, examples: Examples) -> Iterator[Share]:
+        size, everything = self.plan.batching.examples_per_step, range(len(examples))
+        for share in feed(
+            examples, ((1, everything[start : start + size]) for start in everything[::size]), self.ranks
+        ):
+            self.signals.check()  # an evaluation can outlast a scheduler's notice
+            yield share
+
     def export(self) -> None:
-        weights = self.engine.full_weights()
-        if not self.ranks.is_main:
-            return
-        if not all(tensor.isfinite().all() for tensor in weights.values()):
-            raise RunError(f"The weights at step {self.progress.step} are not finite, and were not exported.")
-        with replacing_folder(self.model_folder) as folder:
-            self.plan.task.describe_model(folder)
-            self.plan.task.write_weights(self.plan.settings, weights, folder)
+        weights, plan = self.engine.full_weights(), self.plan
+        if self.ranks.is_main:
+            write_model(plan.settings, plan.task.describe_model, weights, self.progress.step, self.model_folder)
 
     def tolerate_skipped_step(self) -> None:
         # fp16 finds its loss scale by halving it at each overflow, from 2^16.

@@ -65,8 +65,13 @@ class Plan:
         ]
 
 
-def make_plan(settings: TrainSettings, world_size: int) -> Plan:
+def make_plan(settings: TrainSettings, world_size: int, continuing: TrainSettings | None = None) -> Plan:
+    """A run that is `continuing` keeps its total batch and its warm-up, whatever its ranks and length are now."""
     kind, settings = _settle(settings)
+    if continuing:
+        settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(
+            total_batch_size=continuing.total_batch_size, warmup_steps=continuing.warmup_steps
+        )
     batching = Batching.of(settings, world_size, kind.example_size(settings))
     settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
 

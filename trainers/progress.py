@@ -1,7 +1,7 @@
 """How far a run has come, and the rules that end it early."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass
@@ -16,6 +16,8 @@ class Progress:
     loss_to_beat: float = math.inf
     """val/loss at the last improvement that was over the threshold."""
     stale_evaluations: int = 0
+    unrecorded: dict[str, float] = field(default_factory=dict)
+    """The last step's figures, until its evaluation is done."""
 
     def count_step(self, applied: bool) -> None:
         self.step += 1

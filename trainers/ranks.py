@@ -1,16 +1,20 @@
 """The processes of a job, and the few things that they agree on outside DeepSpeed."""
 
+import atexit
 import os
-from collections.abc import Iterator
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from shardtune.configs.errors import UserError
+from shardtune.trainers.failures import Watch
 
 T = TypeVar("T")
 
@@ -50,21 +54,62 @@ class Ranks:
         if dist.is_initialized():
             yield
             return
-        backend = dist.get_default_backend_for_device(self.device)
-        store = None if "MASTER_ADDR" in os.environ and "RANK" in os.environ else dist.HashStore()  # type: ignore[attr-defined]
+        store, backend = self._store(), dist.get_default_backend_for_device(self.device)
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_START_UP_LIMIT
         )
-        yield
-        dist.destroy_process_group()  # not after a failure, when it could wait for a rank that has gone
+        with Watch(store, self.rank, self.world_size > self.local_size).watching():
+            yield
+        # DeepSpeed remembers its groups, so a later run in this process needs this one. After a failure it is never
+        # closed, as that could wait for a rank that has gone.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def _store(self) -> dist.Store:
+        if self.world_size == 1:
+            return dist.HashStore()  # type: ignore[attr-defined]
+        store, *_ = next(dist.rendezvous("env://", timeout=_START_UP_LIMIT))
+        return dist.PrefixStore(self._name_this_attempt(store), store)
+
+    def _name_this_attempt(self, store: dist.Store) -> str:
+        """torchrun's store outlives a restart, with the addresses of dead ranks in it, and nodes count restarts
+        differently. So the main rank offers a new name, and the others take the first that they have not had yet."""
+        offer = f"shardtune/attempt/{self.world_size}"
+        if self.is_main:
+            store.set(offer, name := secrets.token_hex(8))
+            store.wait([f"{name}/{rank}" for rank in range(1, self.world_size)])
+            store.set(f"{name}/agreed", "")
+            return name
+        name = ""
+        while not (name and store.check([f"{name}/agreed"])):
+            offered = store.get(offer).decode()
+            name = offered if store.add(f"{offered}/{self.rank}", 1) == 1 else name
+            time.sleep(0.05)
+        return name
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         total = values.to(self.device, copy=True)
         dist.all_reduce(total)
         return total
 
+    def highest(self, number: int) -> int:
+        value = torch.tensor(int(number), device=self.device)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return int(value)
+
+    def wait_for_all(self) -> None:
+        self.highest(0)
+
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
         values = [value] * self.world_size
         dist.all_gather_object(values, value)
         return values
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """What `work` gives on the main rank, which alone does it."""
+        return cast(T, self.gather(work() if self.is_main else None)[0])
+
+    def check_same(self, what: str, value: object) -> None:
+        values = self.gather(value)
+        if others := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise UserError(f"Rank {others[0]} has other {what} than rank 0. Give all nodes the same files and flags.")

@@ -1,70 +1,96 @@
 """A training job from start to end."""
 
 import logging
-import secrets
-import time
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
 
-from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.files import write_json
+from shardtune.trainers import torchrun
+from shardtune.trainers.checkpoints.keeper import Keeper
+from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.engine import Engine
+from shardtune.trainers.failures import explaining_memory
 from shardtune.trainers.loop import Loop
-from shardtune.trainers.plan import make_plan
+from shardtune.trainers.plan import Plan
 from shardtune.trainers.progress import Progress
 from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.tracking import METRICS, MainTracker, Tracker
+from shardtune.trainers.run_folder import RunFolder
+from shardtune.trainers.signals import Interrupted, Signals
+from shardtune.trainers.start import Start
+from shardtune.trainers.tracking import MainTracker, Tracker
 
 log = logging.getLogger(__name__)
 
 
 def run_training(settings: TrainSettings) -> Path:
-    """Train as `settings` say, and return the run's folder. Call it on every rank."""
+    """Train as `settings` say, or go on doing so, and return the run's folder. Call it on every rank."""
     ranks = Ranks.from_environment()
-    # Data is prepared before the ranks connect, so that no collective's time limit applies to it.
-    plan = make_plan(settings, ranks.world_size)
-    for line in plan.lines():
-        log.info(line)
+    with ranks.connected(), ExitStack() as held:
+        start = ranks.from_main(lambda: _claim(settings, held))
+        if ranks.world_size > ranks.local_size and settings.save_checkpoints:
+            start.folder.check_shared(ranks)
+        plan = start.plan(settings, ranks.world_size)
+        ranks.check_same("data", plan.task.fingerprint)
+        state = ranks.from_main(lambda: start.state(plan))
+        if ended := start.ended_at(state):
+            log.info("This run is finished, after step %d. %s", ended.step, _result(ended, start.folder))
+            return start.folder.path
 
-    with ranks.connected():
-        folder = ranks.gather(_make_folder(settings.output_dir) if ranks.is_main else Path())[0]
-        log.info("Run folder: %s", folder)
-        if ranks.is_main:
-            write_json(folder / "config.json", plan.settings.with_values(output_dir=folder).model_dump(mode="json"))
-            write_json(folder / "deepspeed.json", plan.engine_config)
+        for line in plan.lines():
+            log.info(line)
+        start.announce()
+        with explaining_memory(plan.settings):
+            interruption = _train(plan, start, state, ranks)
+    if interruption:
+        raise interruption
 
-        with closing(Engine(plan, ranks)) as engine:
-            with engine.inference():
-                plan.task.check_model(ranks)
-            plan.task.place_data(ranks)
-            progress = Progress()
-            tracker = MainTracker(plan, folder) if ranks.is_main else Tracker()
-            try:
-                Loop(plan, engine, ranks, tracker, progress, folder / "model").run()
-            except BaseException:
-                tracker.close(failed=True)
-                raise
-            tracker.close(failed=False)
-        ranks.gather(None)  # no rank leaves before the model is written
-
-    if progress.best_step == 0:
+    if state.progress.best_step == 0:
         log.warning(
             "No evaluation beat the untrained model, so that is what was exported. Try a lower --learning_rate."
         )
-    which = (
-        "last step" if progress.best_step is None else f"step {progress.best_step}, val/loss {progress.best_loss:.4f}"
-    )
-    log.info("Done. The model (%s) is in %s", which, folder / "model")
-    return folder
+    log.info("Done. %s", _result(state.progress, start.folder))
+    return start.folder.path
 
 
-def _make_folder(chosen: Path | None) -> Path:
-    if chosen and (chosen / METRICS).exists():
-        raise UserError(f"{chosen} already holds a run. Choose another --output_dir.")
-    folder = chosen or Path.cwd() / "outputs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot make the run's folder {folder}: {error.strerror}.") from error
-    return folder
+def _claim(settings: TrainSettings, held: ExitStack) -> Start:
+    before_restart = torchrun.folder_before_restart()
+    path = before_restart or settings.output_dir
+    folder = RunFolder(path) if path else RunFolder.new()
+    held.enter_context(folder.claimed())
+    return Start.find(settings, folder, is_restart=before_restart is not None)
+
+
+def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupted | None:
+    folder, signals, interruption = start.folder, Signals(ranks), None
+    engine = Engine(plan, ranks)
+    with engine.inference():
+        plan.task.check_model(ranks)
+    if start.checkpoint:
+        load_tensors(engine, start.checkpoint.folder)
+    plan.task.place_data(ranks)
+
+    # Only now that all has loaded is the folder touched.
+    ranks.from_main(lambda: folder.begin(state, plan.engine_config, start.checkpoint))
+    if ranks.local_rank == 0:
+        torchrun.remember_run_folder(folder.path)
+    keeper = Keeper(plan, engine, folder, state)
+    keeper.check_space()
+
+    with signals.deferred():
+        with MainTracker(plan, folder, state) if ranks.is_main else Tracker() as tracker:
+            try:
+                Loop(plan, engine, ranks, tracker, keeper, signals, state.progress, folder.model).run()
+                ranks.from_main(lambda: state.write(folder.path))
+            except Interrupted as stop:
+                keeper.save()
+                interruption = stop
+        ranks.wait_for_all()  # torchrun ends all ranks when one leaves
+    engine.close()
+    return interruption
+
+
+def _result(progress: Progress, folder: RunFolder) -> str:
+    if progress.best_step is None:
+        return f"The model (last step) is in {folder.model}"
+    return f"The model (step {progress.best_step}, val/loss {progress.best_loss:.4f}) is in {folder.model}"

@@ -28,12 +28,15 @@ class Speedometer:
         self.device = ranks.device
         self.peak_flops = _peak_flops(ranks.device) * ranks.world_size
         self.process = psutil.Process()
-        self.start()
+        self.started = self.waited = 0.0
 
     def start(self) -> None:
         self.started = time.perf_counter()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
+
+    def data_is_ready(self) -> None:
+        self.waited = time.perf_counter() - self.started
 
     def read(self, share: Share, flops: float) -> dict[str, float]:
         """The job's speed and this rank's memory. Reading the step's loss has already waited for the device."""
@@ -41,6 +44,7 @@ class Speedometer:
         device_bytes = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
         return {
             "train/step_seconds": seconds,
+            "train/data_wait_seconds": self.waited,
             "train/samples_per_second": share.samples / seconds,
             "train/tokens_per_second": share.tokens / seconds,
             "train/mfu": flops / seconds / self.peak_flops,

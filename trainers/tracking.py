@@ -4,16 +4,16 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from typing import Self
 
 from shardtune.data.files import writing
 from shardtune.data.progress import progress
+from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.plan import Plan
+from shardtune.trainers.run_folder import RunFolder
 from shardtune.trainers.wandb_run import WandbRun
 
 log = logging.getLogger(__name__)
-
-METRICS = "metrics.jsonl"
 
 
 class Tracker:
@@ -25,15 +25,19 @@ class Tracker:
     def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
         """Prompts, each with what the model made of it."""
 
-    def close(self, failed: bool) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         pass
 
 
 class MainTracker(Tracker):
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self.metrics = folder / METRICS
-        self.wandb = WandbRun(plan.settings, plan.figures(), folder)
-        self.bar = progress("training", "step", total=plan.schedule.total_steps, keep=True)
+    def __init__(self, plan: Plan, folder: RunFolder, state: RunState) -> None:
+        self.metrics = folder.metrics
+        self.wandb = WandbRun(plan.settings, plan.figures(), folder.path, state.wandb_id)
+        recorded = state.progress.step - bool(state.progress.unrecorded)
+        self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
 
     def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
         row = {"step": step, "epoch": epoch, **figures}
@@ -52,6 +56,6 @@ class MainTracker(Tracker):
         for prompt, text in generations:
             log.info("%s: %r -> %r", f"after step {step}" if step else "before training", prompt, text)
 
-    def close(self, failed: bool) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self.bar.close()
-        self.wandb.finish(failed)
+        self.wandb.finish(failed=failure is not None)

@@ -19,8 +19,9 @@ _UPLOAD_SECONDS = 60
 
 
 class WandbRun:
-    def __init__(self, settings: TrainSettings, plan_figures: Mapping[str, Any], folder: Path) -> None:
+    def __init__(self, settings: TrainSettings, plan_figures: Mapping[str, Any], folder: Path, run_id: str) -> None:
         self.options: dict[str, Any] = {
+            "id": run_id,
             "project": settings.wandb_project or os.environ.get("WANDB_PROJECT") or "shardtune",
             "name": settings.wandb_run_name or os.environ.get("WANDB_NAME") or folder.name,
             "dir": os.environ.get("WANDB_DIR") or folder,
@@ -71,6 +72,6 @@ class WandbRun:
         limits = wandb.Settings(
             init_timeout=_CONNECT_SECONDS, finish_timeout=_UPLOAD_SECONDS, finish_timeout_raises=True, console="off"
         )
-        run = wandb.init(mode=mode, settings=limits, **self.options)
+        run = wandb.init(mode=mode, resume="allow" if mode == "online" else None, settings=limits, **self.options)
         run.define_metric("*", step_metric="step")  # wandb's own step can only go forward, and a run's can be redone
         return run

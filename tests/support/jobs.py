@@ -54,7 +54,7 @@ class Job:
         self.processes = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            place["TORCHELASTIC_ERROR_FILE"] = str(self.scratch / str(rank) / "error.json")
+            place["TORCHELASTIC_ERROR_FILE"] = str(self.scratch / "attempt_0" / str(rank) / "error.json")
             arguments = (shared | place, self.scratch / "output", setup, as_argv(flags))
             self.processes.append(_FORKS.Process(target=_be_a_rank, args=arguments))
             self.processes[-1].start()

@@ -1,0 +1,107 @@
+"""Saves a run's checkpoints, and says when one is due."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from shardtune.configs.errors import RunError, first_line
+from shardtune.data.files import flush_to_disk, link_folder, writing
+from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.checkpoints.tensors import save_tensors
+from shardtune.trainers.engine import Engine
+from shardtune.trainers.failures import lost_contact
+from shardtune.trainers.plan import Plan
+from shardtune.trainers.run_folder import BEST, DESCRIPTION, RunFolder
+from shardtune.trainers.weights import full_shape
+
+log = logging.getLogger(__name__)
+
+_GIB = 2**30
+_OPTIMIZER_BYTES = 12
+"""Per parameter: the weight and two moments, in fp32."""
+
+
+class Keeper:
+    """All ranks call each method together. `state.progress` is the object that the loop keeps up to date."""
+
+    def __init__(self, plan: Plan, engine: Engine, folder: RunFolder, state: RunState) -> None:
+        self.settings, self.task = plan.settings, plan.task
+        self.engine, self.ranks, self.folder, self.state = engine, engine.ranks, folder, state
+        self.saved_step, self.saved_at = state.progress.step, time.monotonic()
+
+        tensors = {id(tensor): tensor for tensor in engine.state().values()}.values()
+        self.model_bytes = sum(full_shape(tensor).numel() * tensor.element_size() for tensor in tensors)
+        self.bytes = sum(full_shape(tensor).numel() * _OPTIMIZER_BYTES for tensor in tensors if tensor.requires_grad)
+        if plan.engine_config["zero_optimization"]["stage"] == 2:
+            self.bytes += self.model_bytes
+
+    def check_space(self) -> None:
+        """Find out now what would otherwise end the run at a save."""
+        if not self.ranks.is_main or not self.settings.save_checkpoints:
+            return
+        self._require_space(self.bytes + self.model_bytes)
+        if self._free() < (2 - len(self.folder.shelf.steps())) * self.bytes + self.model_bytes:
+            log.warning(
+                "%s has room for one checkpoint of %.1f GiB. The second needs as much again, or it ends the run.",
+                *(self.folder.path, self.bytes / _GIB),
+            )
+
+    def save_if_due(self) -> None:
+        interval, minutes = self.settings.checkpoint_interval, self.settings.checkpoint_minutes
+        is_late = bool(minutes) and time.monotonic() - self.saved_at >= 60 * minutes
+        if self.ranks.highest(is_late) or (interval and self.state.progress.step % interval == 0):
+            self.save()
+
+    def save(self) -> None:
+        step, shelf = self.state.progress.step, self.folder.shelf
+        if step == self.saved_step or not self.settings.save_checkpoints:
+            return
+        draft = shelf.draft(step)
+        if self.ranks.is_main:
+            if self._free() < self.bytes:
+                shelf.keep_newest(1)
+            self._require_space(self.bytes)
+        try:
+            self._write(draft)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            if lost_contact(error):
+                raise
+            free = self._free()
+            shutil.rmtree(draft, ignore_errors=True)
+            raise RunError(
+                f"Cannot write the checkpoint {draft} ({first_line(error)}); its volume has {free / _GIB:.1f} GiB "
+                "free. Earlier checkpoints are whole: make room, and run the same command again."
+            ) from error
+        self.ranks.wait_for_all()
+        if self.ranks.is_main:
+            log.info("Checkpoint: %s", shelf.publish(self.state))
+            shelf.keep_newest(self.settings.keep_checkpoints)
+        self.saved_step, self.saved_at = step, time.monotonic()
+
+    def _write(self, draft: Path) -> None:
+        save_tensors(self.engine, draft)
+        if self.ranks.is_main:
+            with writing(draft):
+                (draft / DESCRIPTION).mkdir()
+                self.task.describe_model(draft / DESCRIPTION)
+                shutil.copy(self.folder.metrics, draft)
+                if self.state.progress.best_step is not None and self.folder.model.is_dir():
+                    link_folder(self.folder.model, draft / BEST)
+        self.ranks.wait_for_all()
+        if self.ranks.local_rank == 0:
+            flush_to_disk(*draft.rglob("*"))
+
+    def _free(self) -> int:
+        """On the checkpoints' own volume, which a link may have put elsewhere."""
+        self.folder.shelf.folder.mkdir(exist_ok=True)
+        return shutil.disk_usage(self.folder.shelf.folder).free
+
+    def _require_space(self, needed: int) -> None:
+        if (free := self._free()) < needed:
+            raise RunError(
+                f"{self.folder.shelf.folder} has {free / _GIB:.2f} GiB free, and saving needs {needed / _GIB:.2f} GiB. "
+                "Make room and run the same command again, or choose an --output_dir on a larger volume."
+            )

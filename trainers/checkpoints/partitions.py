@@ -1,0 +1,137 @@
+"""Any stretch of any parameter, or of its Adam moments, read from the partitions that the ranks saved.
+
+DeepSpeed's files hold flat buffers. Beside each, a file of ours says which piece of which parameter lies where. The
+files are mapped, so a rank reads the bytes that it is to own and no others, whatever layout wrote them.
+"""
+
+import json
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from shardtune.configs.errors import UserError, first_line
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Piece(NamedTuple):
+    """`length` elements of the flattened parameter `name` from `start`, lying in a rank's `buffer` from `offset`."""
+
+    name: str
+    start: int
+    length: int
+    buffer: int
+    offset: int
+
+
+class Weight(NamedTuple):
+    """An entry of the module's state dict."""
+
+    source: str
+    """Its own name, or that of the entry that it is tied to."""
+    shape: list[int]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class RankFile:
+    pieces: list[Piece]
+    weights: dict[str, Weight]
+    """On the main rank only."""
+    loss_scale: dict[str, float]
+
+    def save(self, tensors: dict[str, Tensor], folder: Path, rank: int) -> None:
+        """`tensors` are what the optimiser does not hold: random states, buffers and frozen weights."""
+        save_file(tensors, _rank_path(folder, rank), {"index": json.dumps(vars(self))})
+
+    @classmethod
+    def read(cls, path: Path) -> "RankFile":
+        with _reading(path), safe_open(path, "pt") as file:
+            index = json.loads(file.metadata()["index"])
+        weights = {name: Weight(*weight) for name, weight in index["weights"].items()}
+        return cls([Piece(*piece) for piece in index["pieces"]], weights, index["loss_scale"])
+
+
+class Partitions:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        files = [RankFile.read(path) for path in sorted(folder.glob("rank-*.safetensors"))]
+        self.world_size, self.weights, self.loss_scale = len(files), files[0].weights, files[0].loss_scale
+        self.pieces: dict[str, list[tuple[int, Piece]]] = defaultdict(list)
+        for rank, file in enumerate(files):
+            for piece in file.pieces:
+                self.pieces[piece.name].append((rank, piece))
+        self._buffers: dict[int, list[dict[str, Tensor]]] = {}
+
+    def tensors(self, rank: int) -> dict[str, Tensor]:
+        with _reading(path := _rank_path(self.folder, rank)):
+            return load_file(path)
+
+    def read_into(self, target: Tensor, name: str, start: int, kind: str = "weights") -> None:
+        """Fill the flat `target` with the parameter's weights, or one of its MOMENTS, from `start` on."""
+        filled = 0
+        for rank, piece in self.pieces[name]:
+            first, stop = max(start, piece.start), min(start + len(target), piece.start + piece.length)
+            if first < stop:
+                saved = self._buffers_of(rank)[piece.buffer][kind][piece.offset - piece.start + first :]
+                target[first - start : stop - start].copy_(saved[: stop - first])
+                filled += stop - first
+        assert filled == len(target)
+
+    def adam_steps(self) -> float:
+        """Those that were applied. With none, there are no moments."""
+        return float(self._buffers_of(0)[0].get("step", 0))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The module's, as `Engine.full_weights` gives it."""
+        tensors = self.tensors(0)
+        for name in self.pieces:
+            tensors[name] = torch.empty(self.weights[name].shape, dtype=getattr(torch, self.weights[name].dtype))
+            self.read_into(tensors[name].view(-1), name, start=0)
+        return {name: tensors[weight.source] for name, weight in self.weights.items()}
+
+    def _buffers_of(self, rank: int) -> list[dict[str, Tensor]]:
+        if rank not in self._buffers:
+            [path] = self.folder.glob(f"*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+            saved = _load_without_running_code(path)["optimizer_state_dict"]
+            if "fp32_flat_groups" in saved:
+                weights, adam = saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"]
+            else:  # ZeRO-2
+                weights, adam = saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"]
+            self._buffers[rank] = [{"weights": flat.detach(), **adam.get(i, {})} for i, flat in enumerate(weights)]
+        return self._buffers[rank]
+
+
+def _rank_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank:05}.safetensors"
+
+
+class _Inert:
+    """Stands in for each of DeepSpeed's own classes in a pickle, none of which is needed."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+
+def _load_without_running_code(path: Path) -> Any:
+    with _reading(path):
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(_Inert, name) for name in names if name.startswith("deepspeed.")]):
+            return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Name an earlier checkpoint.") from error

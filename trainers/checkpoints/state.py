@@ -1,0 +1,78 @@
+"""What a run must remember besides tensors, and which settings may change when it goes on."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import from_json
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.files import write_json
+from shardtune.trainers.progress import Progress
+
+FORMAT_VERSION = 1
+STATE = "state.json"
+
+# Any other setting is taken to change the update, so that a new one is safe before anyone has thought about it.
+_FREE_TO_CHANGE = {
+    *("batch_size", "gradient_accumulation_steps", "deepspeed", "activation_checkpointing", "share_prefixes"),
+    *("load_mode", "cache_dir", "trust_remote_code", "stall_timeout", "verbose", "format_version"),
+    *("resume", "save_checkpoints", "checkpoint_interval", "checkpoint_minutes", "keep_checkpoints"),
+    *("eval_interval", "eval_generations", "early_stopping_patience", "early_stopping_threshold"),
+    *("output_dir", "merge_lora", "wandb_project", "wandb_run_name"),
+    *("data", "val_data", "tokenizer", "chat_template"),  # only places: the fingerprint covers what lies there
+}
+LENGTH = {"max_epochs", "max_steps"}
+
+
+class RunState(BaseModel):
+    """The step count stands for the position in the data and in the schedule, which are functions of it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    settings: dict[str, Any]
+    fingerprint: str
+    wandb_id: str
+    total_steps: int
+    progress: Progress
+    files: dict[str, int] = {}
+    """In a checkpoint, the size of each of its other files."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        values = from_json((folder / STATE).read_bytes())
+        if isinstance(values, dict) and values.get("format_version", 0) > FORMAT_VERSION:
+            raise UserError(
+                f"{folder} has format {values['format_version']}, and this shardtune reads up to {FORMAT_VERSION}. "
+                "Upgrade shardtune."
+            )
+        return cls.model_validate(values)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / STATE, self.model_dump())
+
+    def train_settings(self) -> TrainSettings:
+        return TrainSettings.parse(self.settings)
+
+    def differences(self, now: "RunState") -> dict[str, str]:
+        """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""
+        before, after = (state.train_settings().model_dump(mode="json") for state in (self, now))
+        if Path(before["model"]).name == Path(after["model"]).name:  # another machine may keep it in another place
+            del after["model"]
+        lines = {
+            name: f"--{name} was {_shown(before[name])}, and is now {_shown(value)}"
+            for name, value in after.items()
+            if name not in _FREE_TO_CHANGE and value != before[name]
+        }
+        if self.fingerprint != now.fingerprint:
+            lines["data"] = (
+                f"the data, as prepared, had the fingerprint {self.fingerprint}, and now has {now.fingerprint} "
+                f"(it came from {' '.join(before['data'])})"
+            )
+        return lines
+
+
+def _shown(value: object) -> str:
+    return "not set" if value is None else str(value)
