@@ -99,7 +99,7 @@ class BatchSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimiser"""
 
-    learning_rate: float = Field(1e-5, ge=0, description="AdamW's peak learning rate.")
+    learning_rate: float = Field(1e-5, ge=0, description="AdamW's peak learning rate. With LoRA it is 1e-4 by default.")
     lr_schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="The decay after warm-up.")
     min_lr: float = Field(0.0, ge=0, description="The learning rate that the decay heads for.")
     warmup_steps: int | None = Field(None, ge=0, description="Steps of linear warm-up. Default: 3% of the run.")
@@ -183,6 +183,12 @@ class TrainSettings(
                 f"--grad_accum_dtype {self.grad_accum_dtype} does not go with --precision {self.precision}: "
                 "sum gradients in fp32 or in the model's own type."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        if self.use_lora and (self.from_scratch or self.task == "features"):
+            raise ValueError("--use_lora adapts a pretrained language model, so not --from_scratch, nor features.")
         return self
 
 

@@ -29,7 +29,7 @@ _FLAG_OF_KEY = {
     "scheduler.params.total_num_steps": "max_steps",
 }
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_REPLACED_BY_SETTINGS = ("optimizer", "scheduler", "train_batch_size")
+_REPLACED_BY_SETTINGS = ("optimizer", "scheduler", "train_batch_size", "checkpoint")
 
 
 def read_zero_config(name: str) -> dict[str, Any]:
@@ -43,6 +43,8 @@ def read_zero_config(name: str) -> dict[str, Any]:
     stage = _lookup(config, "zero_optimization.stage")
     if stage not in (2, 3):
         raise UserError(f"{path}: zero_optimization.stage is {stage}; it must be 2 or 3.")
+    if "nvme" in (_lookup(config, f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")):
+        raise UserError(f'{path}: offloading to NVMe is not supported, as it could not be resumed. Write "cpu".')
     return _resolve_auto(config, read_config(PRESETS[f"zero{int(stage)}"]))
 
 

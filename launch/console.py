@@ -32,9 +32,11 @@ def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | 
     """Parse the command line into `kind` and do the `work`, whose name and docstring are the command's."""
     verbose = False
     try:
+        _set_up_logging()
         settings = parse_flags(kind, work.__name__, str(work.__doc__), argv)
         verbose = settings.verbose
-        _set_up_logging(verbose)
+        if not verbose:
+            _quiet_libraries()
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # large host tensors on huge pages: far fewer page faults
         work(settings)
     except RunError as error:
@@ -52,12 +54,14 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(label + record.getMessage(), file=sys.stderr)
 
 
-def _set_up_logging(verbose: bool) -> None:
+def _set_up_logging() -> None:
     log = logging.getLogger("shardtune")
     log.handlers = [_AboveTheBar()]
     log.propagate = False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
-    if not verbose:
-        os.environ.update(_QUIET | os.environ)
-        warnings.simplefilter("ignore")
-        logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def _quiet_libraries() -> None:
+    os.environ.update(_QUIET | os.environ)
+    warnings.simplefilter("ignore")
+    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)

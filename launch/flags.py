@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from shardtune.configs.base import Settings
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.files import read_config
+from shardtune.configs.sectioned import flatten, is_sectioned
 
 S = TypeVar("S", bound=Settings)
 
@@ -45,7 +46,8 @@ def parse_flags(kind: type[S], name: str, description: str, argv: Sequence[str] 
         raise UserError(f"Unknown {noun} {word}.{suggestion(word, known) or ' See --help.'}")
     flags = vars(parsed)
     if path := flags.pop("config", None):
-        stored = kind.named(read_config(Path(path).expanduser()), path)
+        values = read_config(file := Path(path).expanduser())
+        stored = kind.named(flatten(values, file, kind.spellings()) if is_sectioned(values) else values, path)
         flags = {key: value for key, value in stored.items() if value is not None} | flags
     return kind.parse(flags)
 

@@ -97,9 +97,10 @@ class Start:
         if self.checkpoint and is_longer:
             lines.append(f"To extend that run, add --resume {shlex.quote(str(where))}")
         elif self.checkpoint:
+            merge = " --merge_lora" * self.checkpoint.state.train_settings().use_lora
             lines.append(
                 "To start anew from its weights, make a model of them, and train that with a new --output_dir:\n"
-                f"  shardtune export --checkpoint {shlex.quote(str(where))} --output_dir WEIGHTS\n"
+                f"  shardtune export --checkpoint {shlex.quote(str(where))} --output_dir WEIGHTS{merge}\n"
                 "  shardtune train --model WEIGHTS --output_dir NEW ..."
             )
         else:

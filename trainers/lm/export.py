@@ -8,11 +8,13 @@ from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
 from shardtune.configs.train import TrainSettings
-from shardtune.trainers.lm.loading import dropout_rates, load_config, with_dropout
+from shardtune.data.tokenizer import loading
+from shardtune.trainers.lm import lora
+from shardtune.trainers.lm.loading import dropout_rates, empty_model, with_dropout
 
 
 def write_configs(lm: PreTrainedModel, as_loaded: PreTrainedConfig, stop_ids: Sequence[int], folder: Path) -> None:
@@ -31,14 +33,19 @@ def write_configs(lm: PreTrainedModel, as_loaded: PreTrainedConfig, stop_ids: Se
 
 def write_weights(settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
     """Add the weights to a folder that holds the configs. An empty model knows how their files are laid out."""
-    config = load_config(str(folder), settings.trust_remote_code)
-    with torch.device("meta"):
-        lm = AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    weights = {name.removeprefix("lm."): tensor for name, tensor in weights.items()}
+    with loading("model", str(folder)):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+    if settings.use_lora:
+        lora.write_adapter(settings, weights, folder)
+        if not settings.merge_lora:
+            (folder / "config.json").unlink()  # with it, transformers would look for whole weights here
+            return
+        weights = lora.take_merged_weights(settings, config, folder)
+
+    lm = empty_model(config, settings.trust_remote_code)
     lm.generation_config = GenerationConfig()
-    state = {
-        name.removeprefix("lm."): tensor.to(config.dtype) if tensor.is_floating_point() else tensor
-        for name, tensor in weights.items()
-    }
+    state = {name: tensor.to(config.dtype) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
     for copy in lm.all_tied_weights_keys:
         state.pop(copy, None)
     with TemporaryDirectory(dir=folder) as draft:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -19,6 +20,7 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unse
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokenizer import loading
+from shardtune.trainers.lm import lora
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,8 @@ _DROPOUT = re.compile(r"dropout|pdrop")
 
 
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
+    if (Path(name) / lora.ADAPTER_CONFIG).is_file():
+        raise UserError(f"{name} is a LoRA adapter. To train it further, make it a model with `export --merge_lora`.")
     with loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
@@ -53,7 +57,16 @@ def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch
         # transformers renamed this between the versions that we run on.
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
+    if settings.use_lora:
+        lora.add_adapters(lm, settings)
     return lm
+
+
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+    """It has the layers and shapes of the real one, and takes no memory."""
+    with torch.device("meta"):
+        lm = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+    return cast(PreTrainedModel, lm)
 
 
 def _pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> PreTrainedModel:

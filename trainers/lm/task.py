@@ -13,8 +13,8 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Share
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.trainers.lm import export
-from shardtune.trainers.lm.loading import load_config, load_weights
+from shardtune.trainers.lm import export, lora
+from shardtune.trainers.lm.loading import empty_model, load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.probe import choose_head
 from shardtune.trainers.ranks import Ranks
@@ -33,6 +33,9 @@ class LanguageTask(Task):
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
         self.vocab_size: int = self.config.get_text_config().vocab_size
+        if settings.use_lora:  # refuse what is wrong with it before weights load
+            lora.peft()
+            lora.adapted_layers(empty_model(self.config, settings.trust_remote_code), settings.lora_target_modules)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -50,7 +53,7 @@ class LanguageTask(Task):
         settings = settings.with_defaults(max_length=min(settings.max_length, positions))
         if settings.max_length > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
-        return settings
+        return settings.with_defaults(learning_rate=1e-4) if settings.use_lora else settings
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
         self.model = LanguageModel(load_weights(self.settings, self.config, dtype))
@@ -62,7 +65,8 @@ class LanguageTask(Task):
 
     def flops(self, share: Share) -> float:
         per_token, per_target, per_pair = self._multiplications
-        return 6.0 * (per_token * share.tokens + per_target * share.supervised + per_pair * share.attended)
+        passes = 2 if self.settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
+        return 2.0 * (passes * (per_token * share.tokens + per_target * share.supervised) + 3 * per_pair * share.attended)
 
     @cached_property
     def _multiplications(self) -> tuple[float, float, float]:
@@ -87,6 +91,8 @@ class LanguageTask(Task):
 
     def describe_model(self, folder: Path) -> None:
         export.write_configs(self.model.lm, self.config, self.stop_ids, folder)
+        if self.settings.use_lora:
+            lora.write_adapter_config(self.model.lm, folder)
         if self.has_tokenizer:
             self.tokenizer.save_pretrained(folder)
 

@@ -1,0 +1,57 @@
+"""Config files in sections (`model`, `data`, `training`, `ablation_configs`), as flat settings."""
+
+import logging
+from collections.abc import Container, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_SECTIONS = ("model", "data", "training")
+_SETTING_OF_KEY = {
+    "model.lora_config.r": "lora_rank",
+    "model.lora_config.target_modules": "lora_target_modules",
+    "data.train_path": "data",
+    "training.save_steps": "checkpoint_interval",
+    "training.save_total_limit": "keep_checkpoints",
+}
+
+
+def is_sectioned(config: Mapping[str, Any]) -> bool:
+    return any(isinstance(config.get(section), dict) for section in _SECTIONS)
+
+
+def flatten(config: Mapping[str, Any], path: Path, settings: Container[str]) -> dict[str, Any]:
+    """A key that is named like a setting is that setting. Such files often serve other programs too, so the rest
+    are listed and not refused."""
+    values = dict(_leaves(config))
+    folder, hub_name = values.pop("model.path", None), values.pop("model.hf_model_name", None)
+    folder = folder and _located(folder, path)
+    flat = {"model": folder if folder and (Path(folder).is_dir() or not hub_name) else hub_name}
+    if folder and flat["model"] != folder:
+        log.info("%s: model.path %s is not there, so the model is %s.", path, folder, hub_name)
+
+    unused = []
+    for key, value in values.items():
+        name = _SETTING_OF_KEY.get(key, key.rpartition(".")[2])
+        if name in settings and (key.partition(".")[0] in _SECTIONS or "." not in key):
+            flat[name] = _located(value, path) if name == "data" and isinstance(value, str) else value
+        else:
+            unused.append(key)
+    if unused:
+        log.warning("%s: these keys have no effect: %s.", path, ", ".join(unused))
+    return flat
+
+
+def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and key != "ablation_configs":
+            yield from _leaves(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield f"{prefix}{key}", value
+
+
+def _located(name: object, config: Path) -> str:
+    """From the current folder, or failing that from the file's own."""
+    path = Path(str(name)).expanduser()
+    return str(config.parent / path if not path.exists() and (config.parent / path).exists() else path)
