@@ -1,26 +1,102 @@
 """How dialogues become samples."""
 
-from typing import Literal
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from shardtune.configs.base import FullPath, Settings
+from shardtune.configs.errors import suggestion
+
+PROMPT_STYLES = ("chat", "simple")
+
+
+class Ablation(BaseModel):
+    """The parts that a prompt shows. The task is always shown."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    use_profile: bool = False
+    use_history: bool = False
+    use_context: bool = False
+
+
+ABLATIONS = {
+    "context_only": Ablation(use_context=True),
+    "profile_only": Ablation(use_profile=True),
+    "history_only": Ablation(use_history=True),
+    "profile_and_context": Ablation(use_profile=True, use_context=True),
+    "history_and_context": Ablation(use_history=True, use_context=True),
+    "profile_and_history": Ablation(use_profile=True, use_history=True),
+    "profile_and_history_and_context": Ablation(use_profile=True, use_history=True, use_context=True),
+}
 
 
 class SampleSettings(Settings):
     """Dialogue samples"""
 
-    # Each of these changes the token ids, so each is part of the cache's fingerprint.
     extractor: Literal["continuation", "expanded"] = Field(
         "continuation", description="One sample per item, or also one for each earlier reply of the target."
     )
+    columns: list[str] = Field([], description="Your names for the fields, as in: prompt=question completion=answer.")
+    skip_bad_records: bool = Field(False, description="Count the records that cannot be read, and go on.")
     target_speaker: str | None = Field(None, description="Whom the model learns to be, in items that do not say.")
-    prompt_style: Literal["chat"] = Field("chat", description="Turns as messages, profile and task as system text.")
+    prompt_style: str = Field(
+        "chat", description="chat (turns as messages), simple (labelled sections in one message) or a Jinja file."
+    )
+    ablation_config: str = Field(
+        "profile_and_context", description=f"What a prompt shows: {', '.join(ABLATIONS)}, or one of ablation_configs."
+    )
+    ablation_configs: dict[str, Ablation] = Field(
+        default_factory=dict, description="For config files: names -> use_profile, use_history, use_context."
+    )
+    max_history: int = Field(10, ge=0, description="The most earlier answers of a person that a prompt shows.")
     max_context_turns: int | None = Field(None, ge=0, description="Keep only the last turns of each context.")
+    max_samples_per_user: int | None = Field(None, ge=1, description="Use only each person's first samples.")
     chat_template: FullPath | None = Field(None, description="A Jinja file to use in place of the model's template.")
     enable_thinking: bool | None = Field(
         None, description="The thinking switch of templates that have one. Default: the template's own."
     )
+
+    @property
+    def ablation(self) -> Ablation:
+        return (ABLATIONS | self.ablation_configs)[self.ablation_config]
+
+    @field_validator("columns", mode="before")
+    @classmethod
+    def _as_pairs(cls, columns: Any) -> Any:
+        """From a mapping, its JSON, or words with or without commas between them."""
+        if isinstance(columns, list):
+            columns = ",".join(map(str, columns))
+        if isinstance(columns, str) and columns.startswith("{"):
+            columns = json.loads(columns)
+        if isinstance(columns, dict):
+            return [f"{field}={name}" for field, name in columns.items()]
+        if not isinstance(columns, str):
+            return columns
+        pairs = re.split(r",\s*(?=[^,=]+=)", columns) if columns else []
+        if not all(re.fullmatch(r"[^=]+=.+", pair) for pair in pairs):
+            raise ValueError("write FIELD=YOUR_NAME, as in prompt=question")
+        return pairs
+
+    @field_validator("prompt_style")
+    @classmethod
+    def _locate_file(cls, style: str) -> str:
+        return style if style in PROMPT_STYLES or not Path(style).suffix else str(Path(style).expanduser().absolute())
+
+    @field_validator("ablation_configs", mode="before")
+    @classmethod
+    def _from_flag(cls, value: Any) -> Any:
+        return json.loads(value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_ablation(self) -> Self:
+        if self.ablation_config not in (known := ABLATIONS | self.ablation_configs):
+            nearest = suggestion(self.ablation_config, known)
+            raise ValueError(f"--ablation_config {self.ablation_config} is none of {', '.join(known)}.{nearest}")
+        return self
 
 
 class PackingSettings(Settings):
