@@ -82,7 +82,9 @@ class Start:
             return None
         progress, patience = self.in_folder.progress, state.settings["early_stopping_patience"]
         is_over = progress.step >= state.total_steps or progress.is_out_of_patience(patience)
-        return progress if is_over and (self.folder.model.is_dir() or not self.checkpoint) else None
+        if self.checkpoint is None:  # it could only be trained again, over its own model
+            return progress if progress.step else None
+        return progress if is_over and self.folder.model.is_dir() else None
 
     def announce(self) -> None:
         if self.checkpoint:

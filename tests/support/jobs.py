@@ -59,6 +59,9 @@ class Job:
             self.processes.append(_FORKS.Process(target=_be_a_rank, args=arguments))
             self.processes[-1].start()
 
+    def wait_until(self, condition):
+        wait_until(condition, lambda: all(process.is_alive() for process in self.processes))
+
     def finish(self, grace=5.0):
         """Wait for all ranks. As under torchrun, the others are killed `grace` seconds after one has failed."""
         deadline = time.monotonic() + _TIME_LIMIT
@@ -87,6 +90,13 @@ def torchrun(*options, env=None, **flags):
     return subprocess.Popen(
         command + argv, env=os.environ | (env or {}), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
     )
+
+
+def wait_until(condition, is_running):
+    deadline = time.monotonic() + _TIME_LIMIT
+    while not condition():
+        assert is_running() and time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def one_node(ranks):

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from shardtune.configs.errors import UserError, first_line
 
+DEEPSPEED_TAG = "zero"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -101,7 +102,7 @@ class Partitions:
 
     def _buffers_of(self, rank: int) -> list[dict[str, Tensor]]:
         if rank not in self._buffers:
-            [path] = self.folder.glob(f"*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+            [path] = self.folder.glob(f"{DEEPSPEED_TAG}/*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
             saved = _load_without_running_code(path)["optimizer_state_dict"]
             if "fp32_flat_groups" in saved:
                 weights, adam = saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"]

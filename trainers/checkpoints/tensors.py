@@ -7,13 +7,13 @@ from torch import Tensor
 
 from shardtune.configs.errors import UserError
 from shardtune.trainers import deepspeed_private
-from shardtune.trainers.checkpoints.partitions import MOMENTS, Partitions, RankFile, Weight
+from shardtune.trainers.checkpoints.partitions import DEEPSPEED_TAG, MOMENTS, Partitions, RankFile, Weight
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.weights import full_shape
 
 
 def save_tensors(engine: Engine, folder: Path) -> None:
-    engine.deepspeed.save_checkpoint(folder.parent, folder.name, save_latest=False, exclude_frozen_parameters=True)
+    engine.deepspeed.save_checkpoint(folder, DEEPSPEED_TAG, exclude_frozen_parameters=True)
     weights, state = _describe(engine), engine.state()
     trained = {name for name, tensor in state.items() if tensor.requires_grad}
     untrained = engine.full_weights([name for name in state if name not in trained and weights[name].source == name])

@@ -45,7 +45,9 @@ def write_weights(settings: TrainSettings, weights: dict[str, Tensor], folder: P
 
     lm = empty_model(config, settings.trust_remote_code)
     lm.generation_config = GenerationConfig()
-    state = {name: tensor.to(config.dtype) if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
+    state = {
+        name: tensor.to(config.dtype) if tensor.is_floating_point() else tensor for name, tensor in weights.items()
+    }
     for copy in lm.all_tied_weights_keys:
         state.pop(copy, None)
     with TemporaryDirectory(dir=folder) as draft:

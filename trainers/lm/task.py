@@ -66,7 +66,9 @@ class LanguageTask(Task):
     def flops(self, share: Share) -> float:
         per_token, per_target, per_pair = self._multiplications
         passes = 2 if self.settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
-        return 2.0 * (passes * (per_token * share.tokens + per_target * share.supervised) + 3 * per_pair * share.attended)
+        return 2.0 * (
+            passes * (per_token * share.tokens + per_target * share.supervised) + 3 * per_pair * share.attended
+        )
 
     @cached_property
     def _multiplications(self) -> tuple[float, float, float]:

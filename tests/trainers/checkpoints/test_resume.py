@@ -97,7 +97,9 @@ def test_patience_and_the_best_model_outlast_a_stop_and_a_limit_of_one_checkpoin
 
     at_best = stop_in(best, **flags)
     assert shardtune("export", checkpoint=at_best.folder, output_dir="at-best").status == 0
-    torch.testing.assert_close(load_file("at-best/model.safetensors"), load_file(resumed.folder / "model/model.safetensors"))
+    torch.testing.assert_close(
+        load_file("at-best/model.safetensors"), load_file(resumed.folder / "model/model.safetensors")
+    )
 
 
 def test_a_finished_run_says_so_refuses_changes_and_can_be_extended(models, tmp_path):
