@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Literal, Self
 
-import platformdirs
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from shardtune.configs.base import FullPath, Paths, Settings, Words
+from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
 from shardtune.configs.tokens import TokenSettings
@@ -51,15 +51,6 @@ class LoraSettings(Settings):
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
     lora_target_modules: Words = Field([], description="The layers to adapt. Default: all linear ones but the head.")
     merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
-
-
-class CacheSettings(Settings):
-    """Cache"""
-
-    cache_dir: FullPath = Field(
-        default_factory=lambda: platformdirs.user_cache_path("shardtune"),
-        description="Where tokenised data is kept. Default: the user's cache folder.",
-    )
 
 
 class DataSettings(Settings):

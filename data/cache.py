@@ -1,16 +1,20 @@
 """Tokenised data, built once and then shared by ranks, jobs and sweeps."""
 
+import fcntl
 import hashlib
 import json
 import logging
+import os
 import re
+import weakref
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from shardtune.configs.files import reading
 from shardtune.data.files import replacing_folder, write_json, writing
@@ -18,15 +22,26 @@ from shardtune.data.files import replacing_folder, write_json, writing
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+"""It is part of the fingerprint, so no version ever opens the entries of another."""
 MANIFEST = "manifest.json"
 
 
 @dataclass(frozen=True)
 class Entry:
+    """`cache prune` spares the folder for as long as this object lives."""
+
     folder: Path
     fingerprint: str
     facts: dict[str, Any]
     """What the builder returned: counts, mostly."""
+
+    def __post_init__(self) -> None:
+        with suppress(OSError):  # a cache may be read-only, or on a file system without locks
+            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with suppress(OSError):
+            os.utime(self.folder)  # the time of its last use
 
 
 def content_digest(path: Path) -> str:
@@ -52,32 +67,68 @@ def cached(
     name = re.sub(r"[^\w.-]+", "-", name)[:40]
     folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{fingerprint}"
 
-    if (facts := _facts_if_whole(folder)) is None:
-        with writing(cache_dir), FileLock(cache_dir / f".{folder.name}.lock"):
-            if (facts := _facts_if_whole(folder)) is None:
+    if (facts := facts_if_whole(folder)) is None:
+        with writing(cache_dir), _waiting_for(build_lock(folder), folder):
+            if (facts := facts_if_whole(folder)) is None:
                 if folder.exists():
                     log.warning("The cache entry %s is damaged, and is built again.", folder)
-                with replacing_folder(folder) as draft:
-                    facts = build(draft)
-                    files = {path.name: _describe(path) for path in draft.iterdir()}
-                    write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, "files": files, "facts": facts})
+                facts = _build(folder, build)
                 log.info("Cache: built %s", folder)
                 return Entry(folder, fingerprint, facts)
     log.info("Cache: reused %s", folder)
     return Entry(folder, fingerprint, facts)
 
 
-def _facts_if_whole(folder: Path) -> dict[str, Any] | None:
+def build_lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_name(f".{folder.name}.lock"))
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether any process holds an `Entry` for it."""
     try:
+        with (folder / MANIFEST).open("r+b") as file:  # NFS wants write access for an exclusive lock
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def facts_if_whole(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if all(_is_intact(folder / name, stored) for name, stored in manifest["files"].items()):
-            return dict(manifest["facts"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
+        files, facts = manifest["files"], manifest["facts"]
+        if manifest["crc32"] == _listing_crc32(files, facts) and all(_is_intact(folder / n, files[n]) for n in files):
+            return dict(facts)
     return None
 
 
+@contextmanager
+def _waiting_for(lock: FileLock, folder: Path) -> Iterator[None]:
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Cache: waiting while another process builds %s", folder)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    with replacing_folder(folder) as draft:
+        facts: dict[str, Any] = json.loads(json.dumps(build(draft)))  # as those who reuse the entry will get them
+        files = {path.name: _describe(path) for path in draft.iterdir()}
+        listing = {"files": files, "facts": facts, "crc32": _listing_crc32(files, facts)}
+        write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, **listing})
+    return facts
+
+
+def _listing_crc32(files: Any, facts: Any) -> int:
+    return zlib.crc32(json.dumps([files, facts]).encode())
+
+
 def _describe(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # else a power cut could leave the right size and time on a file of zeros
     return {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "crc32": _crc32(path)}
 
 

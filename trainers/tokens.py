@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
+from shardtune.data.load_modes import place
 from shardtune.data.sources import expand
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.corpus import open_corpus
@@ -95,7 +96,7 @@ class TokensTask(LanguageTask):
             "val_tokens": len(val or ()),
             "val_rule": rule,
             "shards": len(train.shards),
-            "dropped": self.corpus.dropped,
+            "dropped": dict(self.corpus.dropped),
         }
         order = "shuffled" if self.settings.shuffle else "in sequence"
         lines = [
@@ -127,6 +128,10 @@ class TokensTask(LanguageTask):
 
     def _as_text(self, ids: list[int]) -> str:
         return self.decode(ids) if self.has_tokenizer else " ".join(map(str, ids))
+
+    def place_data(self, ranks: Ranks) -> None:
+        data = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
+        place(data, self.settings.load_mode, ranks, host_work="a step's tokens are too few to be worth GPU memory")
 
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
         loss = sums["loss"] / supervised

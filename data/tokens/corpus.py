@@ -3,24 +3,40 @@
 import hashlib
 import json
 import zlib
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
+from shardtune.data.cache import Entry
+from shardtune.data.rows import StoredArray
 from shardtune.data.sources import expand
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.manifest import Manifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
-from shardtune.data.tokens.shards import Shard, is_shard, open_shard, split_of
+from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids, split_of
 from shardtune.data.tokens.stream import Stream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]
+"""Shards need none, so it is asked for only if there is raw text."""
+
 TOKENS_TO_INSPECT = 1 << 26
+
+
+@dataclass(frozen=True)
+class Source:
+    """What --data or --val_data names."""
+
+    shards: list[StoredArray]
+    manifests: dict[Path, Manifest]
+    entry: Entry | None = None
+    """Where the shards are those of raw text in the cache."""
 
 
 @dataclass(frozen=True)
@@ -29,61 +45,45 @@ class Corpus:
     val: Stream | None
     rule: str
     """How the validation tokens were chosen, in words."""
-    manifests: dict[Path, Manifest]
-    dropped: dict[str, int]
+    sources: list[Source]
     fingerprint: str
 
+    @property
+    def manifests(self) -> dict[Path, Manifest]:
+        return {path: manifest for source in self.sources for path, manifest in source.manifests.items()}
 
-@dataclass(frozen=True)
-class _Source:
-    shards: list[Shard]
-    manifests: dict[Path, Manifest]
-    dropped: dict[str, int]
-    cache_key: str | None = None
-    """The fingerprint of the cache entry, where the source is raw text."""
+    @property
+    def dropped(self) -> Counter[str]:
+        return sum((Counter(source.entry.facts["dropped"]) for source in self.sources if source.entry), Counter())
 
 
-def open_corpus(
-    settings: TrainSettings, vocab_size: int, get_tokenizer: Callable[[], "PreTrainedTokenizerBase"]
-) -> Corpus:
-    def open_files(files: list[Path]) -> _Source:
-        if any(map(is_shard, files)):
-            return _open_shards(files)
-        entry, shards = tokenise_once(files, settings, get_tokenizer())
-        if (highest := entry.facts["highest_id"]) >= vocab_size:
-            raise UserError(
-                f"The tokenizer gives the id {highest} for {_named(files)}, but the model has only {vocab_size} "
-                "embeddings. Use the tokenizer that belongs to the model."
-            )
-        return _Source(shards, {}, entry.facts["dropped"], entry.fingerprint)
+def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> Corpus:
+    sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _files_apart(settings) if files]
+    train, val, rule = _split(settings, *sources)
+    if settings.max_samples:
+        count = settings.max_samples * settings.max_length + 1
+        train, val = train.first(count), val and val.first(count)
 
+    streams = [train, val] if val else [train]
+    in_cache = {shard for source in sources if source.entry for shard in source.shards}
+    checksums = _inspect([shard for each in streams for shard in each.shards if shard not in in_cache], vocab_size)
+    described = [
+        [[each.start, each.stop, [(shard.shape, checksums.get(shard)) for shard in each.shards]] for each in streams],
+        [source.entry and source.entry.fingerprint for source in sources],
+    ]
+    return Corpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
+
+
+def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
+    """The files of --data and those of --val_data. One that both name is validated on, and not trained on."""
     files, val_files = _files(settings.data), _files(settings.val_data)
     if any(is_shard(file) and split_of(file) == "val" for file in val_files):
         val_files = [file for file in val_files if split_of(file) == "val" or is_manifest(file)]
-    if val_files:
-        held_out = {file.resolve() for file in val_files}
-        files = [file for file in files if file.resolve() not in held_out or is_manifest(file)]
+    if held_out := {file.resolve() for file in val_files if not is_manifest(file)}:
+        files = [file for file in files if file.resolve() not in held_out]
         if all(map(is_manifest, files)):
             raise UserError(f"--val_data takes all of {_named(settings.data)}, and leaves nothing to train on.")
-    data, val_data = open_files(files), open_files(val_files) if val_files else None
-
-    train, val, rule = _split(data, val_data, settings)
-    for stream, paths in ((train, settings.data), (val, settings.val_data or settings.data)):
-        if stream is not None and len(stream) < 2:
-            use = "train" if stream is train else "validate"
-            raise UserError(f"{_named(paths)} has too few tokens to {use} on ({len(stream)}).")
-    if settings.max_samples:
-        first = settings.max_samples * settings.max_length + 1
-        train, val = train.part(0, first), val and val.part(0, first)
-
-    sources = [data, val_data] if val_data else [data]
-    manifests = {path: manifest for source in sources for path, manifest in source.manifests.items()}
-    streams = [train, val] if val else [train]
-    on_trust = {shard for source in sources if source.cache_key for shard in source.shards}
-    checksums = _inspect([s for stream in streams for s in stream.shards if s not in on_trust], manifests, vocab_size)
-    described = [[each.start, each.stop, [(s.tokens, checksums.get(s)) for s in each.shards]] for each in streams]
-    fingerprint = hashlib.sha256(json.dumps([described, [each.cache_key for each in sources]]).encode()).hexdigest()
-    return Corpus(train, val, rule, manifests, data.dropped, fingerprint[:16])
+    return files, val_files
 
 
 def _files(paths: Sequence[Path]) -> list[Path]:
@@ -101,48 +101,61 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file for files in found for file in files if is_shard(file) or is_manifest(file)))
 
 
-def _open_shards(files: list[Path]) -> _Source:
-    shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
-    for path, manifest in manifests.items():
-        check_listing(path, manifest, shards, named=files)
-    return _Source(shards, manifests, {})
+def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> Source:
+    if any(map(is_shard, files)):
+        shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
+        for path, manifest in manifests.items():
+            check_listing(path, manifest, shards, vocab_size, whole=path in files)
+        return Source(shards, manifests)
+    entry, shards = tokenise_once(files, settings, get_tokenizer())
+    if (highest := entry.facts["highest_id"]) >= vocab_size:
+        raise UserError(
+            f"The tokenizer gives the id {highest} for {_named(files)}, but the model has only {vocab_size} "
+            "embeddings. Use the tokenizer that belongs to the model."
+        )
+    return Source(shards, {}, entry)
 
 
-def _split(data: _Source, val_data: _Source | None, settings: TrainSettings) -> tuple[Stream, Stream | None, str]:
-    marks = [split_of(shard.path) for shard in data.shards]
-    kept_out = ("val", "test") if "train" in marks else ("val",)  # on its own, "test" is just a name
-    shards = [shard for shard, mark in zip(data.shards, marks, strict=True) if mark not in kept_out and shard.tokens]
-    marked = [shard for shard, mark in zip(data.shards, marks, strict=True) if mark == "val"]
-    if marked and not shards:
+def _split(settings: TrainSettings, data: Source, val_data: Source | None = None) -> tuple[Stream, Stream | None, str]:
+    marks = {shard: split_of(shard.path) for shard in data.shards}
+    kept_out = ("val", "test") if "train" in marks.values() else ("val",)  # on its own, "test" is just a name
+    shards = [shard for shard, mark in marks.items() if mark not in kept_out]
+    marked = [shard for shard, mark in marks.items() if mark == "val"]
+    if not shards:
         raise UserError(f"{marked[0].path} is named as a validation shard, and there is no other to train on.")
+    whole = _stream(shards)
 
     if val_data:
-        return Stream(shards), Stream(val_data.shards), "--val_data"
+        return whole, _stream(val_data.shards), "--val_data"
     if not settings.val_ratio:
-        return Stream(shards), None, "none (--val_ratio 0)" + "; the val shards are not trained on" * bool(marked)
+        return whole, None, "none (--val_ratio 0)" + ", and the files named val are left out" * bool(marked)
     if marked:
-        return Stream(shards), Stream(marked), f"the files named val ({_named([shard.path.name for shard in marked])})"
-    if len(shards) > 1 and not data.cache_key:
-        return Stream(shards[1:]), Stream(shards[:1]), f"the first of {len(shards):,} shards ({shards[0].path.name})"
-    whole = Stream(shards)
+        return whole, _stream(marked), f"the files named val ({_named([shard.path.name for shard in marked])})"
+    first, *others = whole.shards
+    if others and not data.entry:
+        return _stream(others), _stream([first]), f"the first of {len(whole.shards):,} shards ({first.path.name})"
     cut = len(whole) - max(2, round(len(whole) * settings.val_ratio))
     if cut < 2:
         return whole, None, "none (too few tokens to hold any out)"
-    rule = f"the tail of the {'text' if data.cache_key else 'only shard'} (--val_ratio {settings.val_ratio:g})"
-    return whole.part(0, cut), whole.part(cut, len(whole)), rule
+    rule = f"the tail of the {'text' if data.entry else 'only shard'} (--val_ratio {settings.val_ratio:g})"
+    return replace(whole, stop=cut), replace(whole, start=cut), rule
 
 
-def _inspect(shards: list[Shard], manifests: dict[Path, Manifest], vocab_size: int) -> dict[Shard, int]:
+def _stream(shards: list[StoredArray]) -> Stream:
+    if sum(map(length_of, shards)) < 2:
+        raise UserError(f"There is no token to predict in {_named([shard.path for shard in shards])}. Give more data.")
+    return Stream.of(list(filter(length_of, shards)))
+
+
+def _inspect(shards: list[StoredArray], vocab_size: int) -> dict[StoredArray, int]:
     """Check the ids, and give each shard's checksum. Of a large corpus only a sample is read."""
-    highest = {path.parent / each.file: each.highest_id for path, one in manifests.items() for each in one.shards}
     checksums = dict.fromkeys(shards, 0)
-    total = sum(shard.tokens for shard in checksums)
+    total = sum(map(length_of, checksums))
     for shard in checksums:
-        if highest.get(shard.path, 0) >= vocab_size:
-            raise shard.foreign_id(highest[shard.path], vocab_size)
-        for ids in shard.sample(shard.tokens * TOKENS_TO_INSPECT // total):
-            if (lowest := int(ids.min())) < 0 or ids.max() >= vocab_size:
-                raise shard.foreign_id(lowest if lowest < 0 else int(ids.max()), vocab_size)
+        for ids in sample_ids(shard, length_of(shard) * TOKENS_TO_INSPECT // total):
+            for token in (int(ids.min()), int(ids.max())):
+                if not 0 <= token < vocab_size:
+                    raise foreign_id(shard, token, vocab_size)
             checksums[shard] = zlib.crc32(ids.data, checksums[shard])
     return checksums
 

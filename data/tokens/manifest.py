@@ -1,14 +1,15 @@
 """What `prepare` writes beside its shards. Shards open without it; with it, more mistakes are caught."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_config
-from shardtune.data.tokens.shards import Shard
+from shardtune.data.rows import StoredArray
+from shardtune.data.tokens.shards import foreign_id, length_of
 
 FORMAT = "shardtune-tokens"
 FORMAT_VERSION = 1
@@ -57,19 +58,21 @@ def find_manifests(files: Sequence[Path]) -> dict[Path, Manifest]:
     return {path: manifest for path in paths if path.is_file() and (manifest := _read(path))}
 
 
-def check_listing(path: Path, manifest: Manifest, shards: Sequence[Shard], named: Collection[Path]) -> None:
-    """Refuse shards that are not as the manifest lists them, and a whole folder of them from which one is missing."""
-    listed = {path.with_name(Path(each.file).name): each for each in manifest.shards}
+def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray], vocab_size: int, whole: bool) -> None:
+    """Refuse shards that are not as listed. Where the `whole` set was named, by its folder, none may be missing."""
+    listed = {each.file: each for each in manifest.shards}
+    name, folder = path.name.removesuffix(_ENDING), path.parent
     for shard in shards:
-        if manifest_path(shard.path.parent, name_of_set(shard.path) or "") != path:
-            continue
-        if shard.path not in listed or listed[shard.path].tokens != shard.tokens:
-            raise UserError(f"{shard.path} is not a shard that {path.name} lists. Run `prepare --overwrite` again.")
-    # A pattern, or a list of files, may well pick only some.
-    if path in named and (missing := next((file for file in listed if not file.exists()), None)):
+        if name_of_set(shard.path) == name and shard.path.parent == folder:
+            entry = listed.pop(shard.path.name, None)
+            if entry is None or entry.tokens != length_of(shard):
+                raise UserError(f"{shard.path} is not a shard that {path.name} lists. Run `prepare --overwrite` again.")
+            if entry.highest_id >= vocab_size:
+                raise foreign_id(shard, entry.highest_id, vocab_size)
+    if whole and (missing := next((file for file in listed if not (folder / file).exists()), None)):
         raise UserError(
-            f"{missing} is missing, though {path.name} lists it. Run `prepare --overwrite` again; or, to train on "
-            "the rest, name them with a pattern that ends in *.npy."
+            f"{folder / missing} is missing, though {path.name} lists it. Run `prepare --overwrite` again; or, to "
+            "train on the rest, name them with a pattern that ends in *.npy."
         )
 
 

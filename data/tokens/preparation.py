@@ -79,17 +79,15 @@ def _shards_of(folder: Path, name: str) -> list[Path]:
 
 @contextmanager
 def _draft(folder: Path, name: str) -> Iterator[Path]:
-    """A hidden folder, which no reader looks into. What a killed run left there is removed."""
+    """A hidden folder, which no reader looks into. The next run takes over what a killed one left there."""
     draft = folder / f".{name}.draft"
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+        draft.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(folder / f".{name}.lock").acquire(blocking=False)
+            lock = FileLock(draft / "lock").acquire(blocking=False)
         except Timeout as error:
             raise UserError(f"Another `prepare` is writing {name} into {folder}. Wait for it to end.") from error
         with lock:
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
             try:
                 yield draft
             finally:

@@ -9,11 +9,12 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import SHARD_SIZE, TextSettings
 from shardtune.configs.train import TrainSettings
 from shardtune.data.cache import Entry, cached, content_digest
+from shardtune.data.rows import StoredArray
 from shardtune.data.tokenizer import tokenizer_digest
 from shardtune.data.tokens.documents import holds_records, read_documents
 from shardtune.data.tokens.encoding import Encoder
 from shardtune.data.tokens.preparation import name_of_data
-from shardtune.data.tokens.shards import Shard, open_shard
+from shardtune.data.tokens.shards import open_shard
 from shardtune.data.tokens.writer import write_shards
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ ENCODING_VERSION = 1
 
 def tokenise_once(
     files: Sequence[Path], settings: TrainSettings, tokenizer: "PreTrainedTokenizerBase"
-) -> tuple[Entry, list[Shard]]:
+) -> tuple[Entry, list[StoredArray]]:
     """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
 
     def build(folder: Path) -> dict[str, Any]:

@@ -4,10 +4,9 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import reading
+from shardtune.data.rows import StoredArray
 
 Ids = NDArray[np.integer[Any]]
 
@@ -33,34 +33,6 @@ _NOT_TOKENS = (
 _SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
-@dataclass(frozen=True)
-class Shard:
-    path: Path
-    dtype: np.dtype[Any]
-    offset: int
-    """Where the first id stands in the file."""
-    tokens: int
-
-    @property
-    def bytes(self) -> int:
-        return self.offset + self.tokens * self.dtype.itemsize
-
-    def sample(self, tokens: int) -> Iterator[Ids]:
-        """All the ids if there are no more than `tokens`, else about so many, in blocks from the start to the end."""
-        blocks = max(3, math.ceil(min(tokens, self.tokens) / _BLOCK_TOKENS))
-        count = min(self.tokens, max(256, math.ceil(min(tokens, self.tokens) / blocks)))
-        with reading(self.path), self.path.open("rb", buffering=0) as file:
-            for block in range(blocks):
-                file.seek(self.offset + (self.tokens - count) * block // (blocks - 1) * self.dtype.itemsize)
-                yield np.frombuffer(file.read(count * self.dtype.itemsize), self.dtype)
-
-    def foreign_id(self, token: int, vocab_size: int) -> UserError:
-        return UserError(
-            f"{self.path} holds the id {token}, but the model's vocabulary has only the ids 0 to {vocab_size - 1}. "
-            "Prepare the shards with the model's own tokenizer, or choose the model that they were made for."
-        )
-
-
 def is_shard(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".bin")
 
@@ -71,7 +43,7 @@ def split_of(path: Path) -> str | None:
     return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
 
 
-def open_shard(path: Path) -> Shard:
+def open_shard(path: Path) -> StoredArray:
     """Reads only the header."""
     with reading(path), path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
@@ -82,35 +54,54 @@ def open_shard(path: Path) -> Shard:
         if start.startswith(_NOT_TOKENS):
             raise UserError(f"{path} is an archive, model weights or a Git LFS pointer, and not an array of token ids.")
         is_npy = start.startswith(npy.MAGIC_PREFIX) or path.suffix.lower() == ".npy"
-        shard = _npy_shard(path, file) if is_npy else _bin_shard(path, start, size)
-    if size < shard.bytes:
-        raise UserError(f"{path} is cut off: it has {size:,} of {shard.bytes:,} bytes. Copy or prepare it again.")
-    if size > shard.bytes:
-        raise UserError(f"{path} has {size - shard.bytes:,} bytes after its last token. Save one array in each file.")
+        shard = _as_tokens(StoredArray.from_header(file, path)) if is_npy else _bin_shard(path, start, size)
+    if size < shard.end:
+        raise UserError(f"{path} is cut off: it has {size:,} of {shard.end:,} bytes. Copy or prepare it again.")
+    if size > shard.end:
+        raise UserError(f"{path} has {size - shard.end:,} bytes after its last token. Save one array in each file.")
     return shard
 
 
-def _npy_shard(path: Path, file: BinaryIO) -> Shard:
-    try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-    except (ValueError, SyntaxError, TokenError) as error:
-        raise UserError(f"{path} is cut off, or is not a .npy file. Copy or prepare it again.") from error
-    if dtype.kind not in "iu":
-        raise UserError(f"{path} holds {dtype.name} values, but token ids are integers. Save it as uint16 or uint32.")
-    if sum(length != 1 for length in shape) > 1:
+def length_of(shard: StoredArray) -> int:
+    return shard.shape[0]
+
+
+def sample_ids(shard: StoredArray, wanted: int) -> Iterator[Ids]:
+    """All the ids if no fewer are wanted, else about so many, in blocks from the shard's start to its end."""
+    tokens = length_of(shard)
+    blocks = max(3, math.ceil(min(wanted, tokens) / _BLOCK_TOKENS))
+    count = min(tokens, max(256, math.ceil(min(wanted, tokens) / blocks)))
+    with reading(shard.path), shard.path.open("rb", buffering=0) as file:
+        for block in range(blocks):
+            file.seek(shard.offset + (tokens - count) * block // (blocks - 1) * shard.dtype.itemsize)
+            yield np.frombuffer(file.read(count * shard.dtype.itemsize), shard.dtype)
+
+
+def foreign_id(shard: StoredArray, token: int, vocab_size: int) -> UserError:
+    return UserError(
+        f"{shard.path} holds the id {token}, but the model's vocabulary has only the ids 0 to {vocab_size - 1}. "
+        "Prepare the shards with the model's own tokenizer, or choose the model that they were made for."
+    )
+
+
+def _as_tokens(array: StoredArray) -> StoredArray:
+    if array.dtype.kind not in "iu":
         raise UserError(
-            f"{path} has the shape {shape}, but a token shard is one run of ids. If its rows are not padded, "
-            "save `array.ravel()`."
+            f"{array.path} holds {array.dtype.name} values, but token ids are integers. Save it as uint16 or uint32."
         )
-    return Shard(path, dtype, file.tell(), math.prod(shape))
+    if sum(length != 1 for length in array.shape) > 1:
+        raise UserError(
+            f"{array.path} has the shape {array.shape}, but a token shard is one run of ids. If its rows are not "
+            "padded, save `array.ravel()`."
+        )
+    return replace(array, shape=(math.prod(array.shape),))
 
 
-def _bin_shard(path: Path, start: bytes, size: int) -> Shard:
+def _bin_shard(path: Path, start: bytes, size: int) -> StoredArray:
     if dtype := _LLMC_DTYPES.get(int.from_bytes(start[:4], "little")):
-        return Shard(path, np.dtype(dtype), _LLMC_HEADER_BYTES, int.from_bytes(start[8:12], "little"))
+        return StoredArray(path, np.dtype(dtype), (int.from_bytes(start[8:12], "little"),), _LLMC_HEADER_BYTES)
     width = 4 if _looks_32_bit(start) else 2
-    return Shard(path, np.dtype(f"<u{width}"), 0, math.ceil(size / width))
+    return StoredArray(path, np.dtype(f"<u{width}"), (math.ceil(size / width),))
 
 
 def _looks_32_bit(start: bytes) -> bool:

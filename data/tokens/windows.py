@@ -11,7 +11,11 @@ from numpy.typing import NDArray
 
 from shardtune.data.examples import Batch, Share
 from shardtune.data.order import shuffled
+from shardtune.data.rows import Array, on_host
+from shardtune.data.tokens.shards import foreign_id
 from shardtune.data.tokens.stream import Stream
+
+_FILLER = np.zeros((1, 3), np.int64)
 
 
 @dataclass(frozen=True)
@@ -39,18 +43,20 @@ class Windows:
 
     def window(self, number: int) -> list[int]:
         starts = self._starts(np.array([number]))
-        ids: list[int] = self._read(starts)[0, : len(self.stream) - starts[0]].tolist()
+        ids: list[int] = self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()
         return ids
 
     def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
         numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
-        starts = self._starts(numbers if self.seed is None else shuffled(numbers, len(self), self.seed, epoch))
+        if self.seed is not None:  # order within a step means nothing to the update, and much to the disk
+            numbers = np.sort(shuffled(numbers, len(self), self.seed, epoch))
+        starts = self._starts(numbers)
         targets = np.minimum(self.length, len(self.stream) - 1 - starts)
         rows, my_targets = self._read(starts[rank::world_size]), targets[rank::world_size]
         most_rows = -(-len(starts) // world_size)
         cuts = (slice(first, first + self.batch_size) for first in range(0, most_rows, self.batch_size))
         return Share(
-            batches=[_batch(rows[cut], my_targets[cut]) for cut in cuts],
+            batches=[_batch(rows[cut], int(my_targets[cut].sum())) for cut in cuts],
             supervised=int(targets.sum()),
             samples=len(starts),
             tokens=int(targets.sum()),
@@ -60,21 +66,19 @@ class Windows:
     def _starts(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         return (numbers * self.available // len(self) if len(self) < self.available else numbers) * self.length
 
-    def _read(self, starts: NDArray[np.int64]) -> NDArray[np.int64]:
+    def _read(self, starts: NDArray[np.int64]) -> Array:
         rows = self.stream.rows(starts, self.length + 1)
         # Large shards are only sampled at the start. On a GPU, a foreign id ends in an assertion that names nothing.
-        unsigned = rows.view(np.uint64)
-        if unsigned.max(initial=0) >= self.vocab_size:
-            row, column = np.argwhere(unsigned >= self.vocab_size)[0]
-            raise self.stream.shard_at(starts[row] + column).foreign_id(rows[row, column], self.vocab_size)
+        if len(rows) and (rows.min() < 0 or rows.max() >= self.vocab_size):
+            ids = on_host(rows)
+            row, column = np.argwhere((ids < 0) | (ids >= self.vocab_size))[0]
+            raise foreign_id(self.stream.shard_at(starts[row] + column), ids[row, column], self.vocab_size)
         return rows
 
 
-def _batch(rows: NDArray[np.int64], targets: NDArray[np.int64]) -> Batch:
-    if not len(rows):  # filler
-        rows, targets = np.zeros((1, 3), np.int64), np.zeros(1, np.int64)
-    ids, labels = rows[:, :-1].copy(), rows[:, 1:].copy()
-    if targets.min() == ids.shape[1]:
-        return {"ids": ids, "labels": labels}
-    loss_at = np.flatnonzero(np.arange(ids.shape[1]) < targets[:, None])
-    return {"ids": ids, "labels": labels.ravel()[loss_at], "loss_at": loss_at}
+def _batch(rows: Array, targets: int) -> Batch:
+    """A short window can only be the last row, and causal attention keeps its padding from all that counts."""
+    rows = rows if targets else _FILLER
+    labels = rows[:, 1:].flatten()
+    batch = {"ids": rows[:, :-1].flatten().reshape(len(rows), -1), "labels": labels[:targets]}
+    return batch if targets == len(labels) else batch | {"loss_at": np.arange(targets)}

@@ -1,0 +1,40 @@
+"""python launch/cache.py list|prune"""
+
+import json
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from tqdm import tqdm
+
+from shardtune.configs.cache import CacheCommandSettings
+from shardtune.launch.console import run_command
+
+
+def cache(settings: CacheCommandSettings) -> None:
+    """`cache list` shows the tokenised data. `cache prune` removes what is damaged, unfinished or legacy."""
+    from shardtune.data.cache_upkeep import list_cache, prune_cache
+
+    items = prune_cache(settings) if settings.action == "prune" else list_cache(settings.cache_dir)
+    if settings.as_json:
+        print(json.dumps([asdict(item) for item in items], default=str))
+        return
+    for item in items:
+        used = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
+        print(f"{item.state:<10} {tqdm.format_sizeof(item.bytes, 'B'):>7}  {used}  {item.path.name}")
+    verb = "Found" if settings.action == "list" else "Would remove" if settings.dry_run else "Removed"
+    size = tqdm.format_sizeof(sum(item.bytes for item in items), "B")
+    print(
+        f"{verb} {len(items)} ({size}) in {settings.cache_dir}" if items else f"{verb} nothing in {settings.cache_dir}"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    names_action = bool(words) and not words[0].startswith("-")
+    run_command(cache, CacheCommandSettings, ["--action"] * names_action + words)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Which files open, which tokens are held out, and what is refused."""
+
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.tokens import corpus
+from tests.support.shards import random_ids, save_shards
+
+A, B, C = (random_ids(count, seed=count) for count in (100, 60, 40))
+
+
+def opened(data="shards", vocab_size=300, **settings):
+    return corpus.open_corpus(TrainSettings.parse({"data": data, **settings}), vocab_size, get_tokenizer=None)
+
+
+def splits(data="shards", **settings):
+    found = opened(data, **settings)
+    return [stream and stream.rows(np.array([0]), len(stream))[0].tolist() for stream in (found.train, found.val)]
+
+
+def llmc(ids, magic=20240520, version=1, dtype="<u2"):
+    return np.array([magic, version, len(ids)] + [0] * 253, "<i4").tobytes() + np.array(ids, dtype).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16", "int32", "uint32", "int64", "uint64", ">u2"])
+def test_any_integer_type_opens_even_beside_another(dtype):
+    save_shards(dtype=dtype, dolly_000=A)
+    save_shards(dtype="int32", dolly_001=B)
+    assert splits(val_ratio=0) == [A + B, None]
+
+
+def test_indices_of_any_width_sort_as_numbers():
+    save_shards(web_10=C, web_9=B, web_002=A)
+    assert splits(val_ratio=0) == [A + B + C, None]
+
+
+@pytest.mark.parametrize(("dtype", "extra"), [("<u2", 50_256), ("<u4", 128_000)])
+def test_a_nanogpt_folder_opens_and_its_other_files_are_left_alone(dtype, extra):
+    np.array([*A, extra], dtype).tofile(save_shards() / "train.bin")
+    np.array(B * 2, dtype).tofile("shards/val.bin")
+    Path("shards/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
+    Path("shards/input.txt").write_text("To be")
+    assert splits(vocab_size=extra + 1) == [[*A, extra], B * 2]
+
+
+@pytest.mark.parametrize("header", [(20240520, 1, "<u2"), (20240801, 7, "<u4")], ids=["gpt2", "llama3"])
+def test_llmc_files_open_without_their_header(header):
+    (save_shards() / "fineweb_train_000001.bin").write_bytes(llmc(A, *header))
+    Path("shards/fineweb_val_000000.bin").write_bytes(llmc(B, *header))
+    assert splits() == [A, B]
+
+
+@pytest.mark.parametrize(
+    ("shards", "settings", "train", "val", "rule"),
+    [
+        ({"edu_train_000001": A, "edu_val_000000": B, "edu_train_000002": C}, {}, A + C, B, "named val"),
+        ({"my_val_set_train_1": A, "my_val_set_val_0": B, "my_val_set_test_0": C}, {}, A, B, "named val"),
+        ({"dolly_000": A, "dolly_001": B, "dolly_002": C}, {}, B + C, A, "first of 3 shards (dolly_000.npy)"),
+        ({"test_000": A}, {"val_ratio": 0.25}, A[:75], A[75:], "tail"),
+        ({"interval_0": [], "interval_1": A}, {"val_ratio": 0.001}, A[:98], A[98:], "tail"),
+        ({"dolly_000": A, "dolly_001": B}, {"val_ratio": 0}, A + B, None, "none"),
+        ({"train": A, "val": B}, {"val_ratio": 0}, A, None, "named val are left out"),
+        ({"tiny": A[:3]}, {}, A[:3], None, "too few"),
+        ({"web_0": A, "web_1": B}, {"val_data": "shards/web_1.npy"}, A, B, "--val_data"),
+        ({"train": A, "val": B}, {"val_data": "shards"}, A, B, "--val_data"),
+        ({"web_0": A, "web_1": B, "web_2": C}, {"max_samples": 2, "max_length": 8}, B[:17], A[:17], "first of 3"),
+    ],
+)
+def test_validation_follows_the_rules_and_never_takes_training_tokens(shards, settings, train, val, rule):
+    save_shards(**shards)
+    assert splits(**settings) == [train, val]
+    assert rule in opened(**settings).rule
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-7])
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause"),
+    [
+        ("web_1.npy", cut, "cut off"),
+        ("web_1.npy", lambda path: path.write_bytes(path.read_bytes()[:40]), "not a .npy file"),
+        ("web_1.npy", lambda path: path.write_bytes(path.read_bytes() * 2), "after its last token"),
+        ("web_1.npy", lambda path: path.write_bytes(b""), "empty"),
+        ("web_1.npy", lambda path: np.save(path, np.array(B, "float32")), "float32"),
+        ("web_1.npy", lambda path: np.save(path, np.array([B, A], object)), "pickled"),
+        ("web_1.npy", lambda path: np.save(path, np.array([B, B])), "shape"),
+        ("web_1.npy", lambda path: np.save(path, np.array([*B, 300, *B])), "id 300"),
+        ("web_1.npy", lambda path: np.save(path, np.array([*B, -100])), "id -100"),
+        ("web_2.bin", lambda path: path.write_bytes(llmc(A)[:-2]), "cut off"),
+        ("web_2.bin", lambda path: path.write_bytes(np.array(A, "<u2").tobytes()[:-1]), "cut off"),
+        ("pytorch_model.bin", lambda path: torch.save(torch.ones(3), path), "model weights"),
+    ],
+)
+def test_a_bad_shard_is_refused_by_name(name, spoil, cause):
+    spoil(save_shards(web_0=A, web_1=B) / name)
+    with pytest.raises(UserError, match=f"{name}.*{cause}"):
+        opened()
+
+
+@pytest.mark.parametrize(
+    ("shards", "settings", "message"),
+    [
+        ({}, {}, "shards is empty"),
+        ({"web_val_0": A}, {}, r"web_val_0\.npy is named as a validation shard"),
+        ({"web_0": [7]}, {}, r"no token to predict in .*web_0\.npy"),
+        ({"web_0": A}, {"val_data": "shards/web_0.npy"}, "leaves nothing to train on"),
+    ],
+)
+def test_data_with_nothing_to_train_on_is_refused(shards, settings, message):
+    save_shards(**shards)
+    with pytest.raises(UserError, match=message):
+        opened(**settings)
+
+
+def test_text_that_is_named_beside_shards_is_not_dropped_silently():
+    save_shards(web_0=A)
+    Path("more.txt").write_text("the tide")
+    with pytest.raises(UserError, match=r"more\.txt holds no token shards"):
+        opened(["shards", "more.txt"])
+
+
+def test_the_fingerprint_follows_the_tokens_and_not_their_place():
+    before = opened(save_shards(web_0=A, web_1=B)).fingerprint
+    assert opened(shutil.copytree("shards", "moved", copy_function=shutil.copy)).fingerprint == before
+    assert opened(val_ratio=0).fingerprint != before
+    for place in (0, 31, 59):
+        assert opened(save_shards(web_1=[*B[:place], (B[place] + 1) % 300, *B[place + 1 :]])).fingerprint != before
+
+
+def test_a_large_corpus_is_only_sampled_but_from_end_to_end(monkeypatch):
+    monkeypatch.setattr(corpus, "TOKENS_TO_INSPECT", 1000)
+    assert len(opened(save_shards(web_0=[1] * 2000 + [999] + [1] * 8000), val_ratio=0).train) == 10_001
+    with pytest.raises(UserError, match="id 999"):
+        opened(save_shards(web_0=[1] * 10_000 + [999]))

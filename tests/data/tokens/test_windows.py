@@ -1,0 +1,106 @@
+import tempfile
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardtune.configs.errors import RunError, UserError
+from shardtune.data.sources import expand
+from shardtune.data.tokens.shards import open_shard
+from shardtune.data.tokens.stream import Stream
+from shardtune.data.tokens.windows import Windows
+from tests.support.shards import save_shards
+
+
+def counting(sizes, folder="shards"):
+    """A stream in which each token's id is its position."""
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    folder = save_shards(folder, **{f"part_{index}": ids for index, ids in enumerate(parts)})
+    return Stream.of([open_shard(path) for path in expand([folder])])
+
+
+def targets_of(share):
+    """Each must follow the token that it is predicted from."""
+    for batch in share.batches:
+        before = batch["ids"].flatten()[batch.get("loss_at", slice(None))]
+        assert (before + 1).tolist() == batch["labels"].tolist()
+    return [target for batch in share.batches for target in batch["labels"].tolist()]
+
+
+def epoch_order(windows, epoch):
+    return [targets_of(windows.share(epoch, range(at, at + 1), 0, 1))[0] for at in range(len(windows))]
+
+
+@given(
+    sizes=st.lists(st.integers(1, 30), min_size=1, max_size=5).filter(lambda sizes: sum(sizes) > 1),
+    length=st.integers(2, 9),
+    per_step=st.integers(1, 8),
+    batch_size=st.integers(1, 3),
+    world_size=st.integers(1, 5),
+    seed=st.none() | st.integers(0, 9),
+)
+def test_each_token_is_a_target_once_and_ranks_stay_in_step(sizes, length, per_step, batch_size, world_size, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        windows, seen = Windows(counting(sizes, folder), length, batch_size, 1000, seed), []
+        for start in range(0, len(windows), per_step):
+            positions = range(len(windows))[start : start + per_step]
+            shares = [windows.share(1, positions, rank, world_size) for rank in range(world_size)]
+            step = sorted(target for share in shares for target in targets_of(share))
+            assert step == sorted(targets_of(windows.share(1, positions, 0, 1)))
+            assert {(len(share.batches), share.supervised) for share in shares} == {(len(shares[0].batches), len(step))}
+            assert all(len(batch["ids"]) <= batch_size for share in shares for batch in share.batches)
+            seen += step
+    assert sorted(seen) == list(range(1, sum(sizes)))
+    assert seed is not None or seen == sorted(seen)
+
+
+def test_the_order_follows_from_seed_and_epoch_and_mixes_the_shards():
+    stream = counting([100, 101])
+    first, again, other = (Windows(stream, 4, 1, 1000, seed) for seed in (1, 1, 2))
+    assert epoch_order(first, 1) == epoch_order(again, 1)
+    assert epoch_order(first, 2) != epoch_order(first, 1) != epoch_order(other, 1)
+    assert {target < 100 for target in epoch_order(first, 1)[:10]} == {True, False}
+
+
+def test_a_limit_takes_the_same_windows_each_time_from_all_of_the_stream():
+    windows = Windows(counting([400]), 4, 1, 1000, limit=4)
+    assert epoch_order(windows, 1) == epoch_order(windows, 2) == [1, 101, 201, 301]
+    assert windows.targets == windows.share(1, range(4), 0, 1).supervised == 16
+
+
+def test_tokens_held_as_a_tensor_give_the_same_batches():
+    windows = Windows(counting([20, 19]), 4, 3, 1000, seed=0)
+    from_disk = [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)]
+    windows.stream.tokens.hold(torch.arange(39, dtype=torch.int16))
+    assert [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)] == from_disk
+
+
+def test_a_foreign_id_that_turns_up_in_a_batch_names_its_shard():
+    with pytest.raises(UserError, match=r"part_1\.npy holds the id 10,"):
+        Windows(counting([10, 10]), 16, 1, vocab_size=10).share(1, range(1), 0, 1)
+
+
+@pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["removed", "emptied"])
+def test_a_shard_that_is_lost_in_mid_run_is_named(spoil):
+    windows = Windows(counting([10, 10]), 4, 1, 1000)
+    windows.share(1, range(5), 0, 1)
+    spoil(Path("shards/part_1.npy"))
+    with pytest.raises(RunError, match=r"part_1\.npy"):
+        windows.share(2, range(5), 0, 1)
+
+
+def test_neither_memory_nor_open_files_grow_with_the_corpus():
+    Path("part.bin").write_bytes(bytes(2_000_000))
+    open_files = len(list(Path("/dev/fd").iterdir()))
+    tracemalloc.start()
+    windows = Windows(Stream.of([open_shard(Path("part.bin"))] * 5000), 16, 8, 1000, seed=0)
+    share = windows.share(3, range(len(windows) - 300, len(windows)), 0, 1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (len(windows.stream), share.supervised) == (5_000_000_000, 300 * 16)
+    assert peak < 2_000_000
+    assert len(list(Path("/dev/fd").iterdir())) <= open_files + 128
