@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 
-_COPY_BYTES = 1 << 26
+_RUN_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class StoredArray:
 class Rows:
     """Stored arrays joined end to end along their first axis. A row is an entry on that axis, such as one token.
 
-    It reads from the files until `load_modes.place` moves it. Either way it gives the same values, in native byte order.
+    It reads the files until `load_modes.place` moves it. Either way it gives the same values, in native byte order.
     """
 
     def __init__(self, parts: Sequence[StoredArray], keep_mapped: int = 16) -> None:
@@ -145,7 +145,7 @@ class Rows:
 
     def runs(self) -> Iterator[tuple[int, NDArray[Any]]]:
         """All rows in runs of bounded size, each with the number of its first row."""
-        step = max(1, _COPY_BYTES * len(self) // max(self.nbytes, 1))
+        step = max(1, _RUN_BYTES * len(self) // max(self.nbytes, 1))
         for first, end in itertools.pairwise(self.starts.tolist()):
             for start in range(first, end, step):
                 yield start, self.read(start, min(start + step, end))

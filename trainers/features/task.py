@@ -1,7 +1,199 @@
-"""The features task."""
+"""The features task: classes, values or a mask for each row of feature shards."""
 
+import hashlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from deepspeed.utils import set_z3_leaf_module
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Share
+from shardtune.data.features.loader import FeatureExamples
+from shardtune.data.features.preparation import group_names, prepare_features
+from shardtune.data.features.shards import holds_shards
+from shardtune.data.files import write_json
+from shardtune.data.load_modes import place
+from shardtune.data.rows import in_units
+from shardtune.trainers.features.model import CONFIG, FeatureModel, Input, ModelConfig
+from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
+from shardtune.trainers.features.scoring import Scored, scores
+from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_PARAMETER = 16
+"""A gradient, its bucket, and Adam's two moments, in float32."""
 
 
 class FeaturesTask(Task):
     unit = "rows"
+    train: FeatureExamples
+    val: FeatureExamples | None
+
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__(settings)
+        augment = import_function(settings.augment, "--augment") if settings.augment else None
+        self.data = data = prepare_features(settings)
+        shuffle = (settings.shuffle_window, settings.seed)
+        selection = data.resampled or data.train.split
+        self.train = FeatureExamples(data.train.shards.arrays, selection, settings.batch_size, *shuffle, augment)
+        self.val = None
+        if data.val:
+            self.val = FeatureExamples(
+                data.val.shards.arrays, data.val.split, settings.batch_size, relabel=data.relabel
+            )
+        sets = " ".join(part.shards.fingerprint for part in (data.train, data.val) if part)
+        self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
+        self.config = self._model_config()
+        self.config.factory()
+        self._flops_per_row = self._training_bytes = 0
+
+    @classmethod
+    def recognizes(cls, settings: TrainSettings) -> bool:
+        has_labels = bool(settings.label_column or settings.labels)
+        return names_a_network(settings.model) or has_labels or any(map(holds_shards, settings.data))
+
+    @classmethod
+    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+        if not names_a_network(settings.model):
+            raise UserError(
+                f"--model {settings.model} cannot train on features. Give mlp, transformer or module:factory."
+            )
+        if settings.model == "transformer" and settings.hidden_size % settings.num_heads:
+            raise UserError(
+                f"--hidden_size {settings.hidden_size} must be a multiple of --num_heads {settings.num_heads}."
+            )
+        if settings.model in BUILT_IN and settings.integer_inputs:
+            raise UserError(f"--integer_inputs is for a model of your own: {settings.model} takes floats.")
+        if settings.activation_checkpointing and settings.model != "transformer":
+            log.warning("--activation_checkpointing has no effect on %s.", settings.model)
+        if settings.given().get("precision") == "auto":
+            settings = settings.with_values(precision="fp32")
+        defaults = {"total_batch_size": 512, "learning_rate": 1e-3, "max_epochs": 20, "eval_interval": 0}
+        settings = settings.with_defaults(precision="fp32", **defaults)
+        return settings.with_defaults(batch_size=min(256, settings.total_batch_size))
+
+    def _model_config(self) -> ModelConfig:
+        settings, shards = self.settings, self.data.train.shards
+        for name in set(settings.integer_inputs) - shards.inputs.keys():
+            raise UserError(f"--integer_inputs names {name}, but the inputs are {', '.join(shards.inputs)}.")
+        for manifest in (part.shards.manifest for part in (self.data.train, self.data.val) if part):
+            for name, facts in manifest.arrays.items() if manifest and settings.model in BUILT_IN else ():
+                if facts.not_finite:
+                    raise UserError(
+                        f"The {name} hold {facts.not_finite:,} values that are missing, NaN or infinite, which "
+                        f"{settings.model} cannot take. Replace them with `shardtune shard --fill NUMBER`."
+                    )
+        inputs = {
+            name: Input(shape=rows.shape[1:], is_integer=name in settings.integer_inputs, columns=shards.columns(name))
+            for name, rows in shards.inputs.items()
+        }
+        network = settings.model_dump(
+            include={"model", "hidden_size", "num_layers", "num_heads", "dropout", "standardize"}
+        )
+        reading = {"label_column", "key_column", "ignore_columns", "fill"}
+        as_read = shards.manifest.model_dump(include=reading) if shards.manifest else {}
+        return ModelConfig(kind="feature model", inputs=inputs, target=self.data.target, **network, **as_read)
+
+    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+        shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
+        count, size = len(shards.starts) - 1, sum(rows.nbytes for rows in shards.arrays.values())
+        forms = ", ".join(f"{name} {rows.dtype} {rows.shape[1:]}" for name, rows in shards.arrays.items())
+        names = f" ({', '.join(target.classes[:12])}{', ...' * (len(target.classes) > 12)})"
+        lines = [
+            f"Data: {len(shards):,} rows in {count:,} shard{'s' * (count > 1)}, {in_units(size)} ({forms}): "
+            f"{self.data.train.split.sizes().sum():,} train, {len(self.val or ()):,} validation",
+            f"Objective: {target.objective}{f', of which there are {len(target.classes):,}{names}' * bool(target.classes)}"
+            f"{'' if self.settings.objective else '; told from the labels, and --objective changes it'}",
+        ]
+        if resampled:
+            changes = zip(resampled.changed, resampled.before, resampled.after, strict=True)
+            listed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
+            lines.append(f"Class sampling: {listed or 'no change'}; {len(self.train):,} rows an epoch")
+        return {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}, lines
+
+    def load_model(self, dtype: torch.dtype) -> nn.Module:
+        """Built whole on every rank from the same seed, so that the ZeRO stage cannot change the first weights."""
+        unset_hf_deepspeed_config()  # a factory may use transformers, which would partition as it builds
+        model = FeatureModel(self.config)
+        for name, (mean, spread) in self.data.scaling.items():
+            model.scaled[name].load_state_dict({"mean": torch.tensor(mean), "spread": torch.tensor(spread)})
+        scored = Scored(model)
+        self._try_out(scored)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError(f"--model {self.settings.model} has no weights to train.")
+        model.network.to(dtype)
+        model.dtype = dtype
+
+        # ZeRO-3 gathers a module's weights when that module is called. torch's attention reads its children's weights
+        # without calling them, and the user's code may do that or skip modules on some ranks, so these gather whole.
+        if isinstance(model.network, Transformer):
+            model.network.recomputes = self.settings.activation_checkpointing
+            for layer in model.network.layers:
+                set_z3_leaf_module(layer, True)
+        elif self.settings.model not in BUILT_IN:
+            set_z3_leaf_module(model.network, True)
+        return scored
+
+    def _try_out(self, scored: Scored) -> None:
+        """One forward pass, which finds a model that does not fit the data, and measures what a row costs."""
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        [batch, *_] = self.train.share(1, range(min(2, len(self.train))), 0, 1).batches
+        tensors = {name: torch.as_tensor(array, device=device) for name, array in batch.items()}
+        scored.to(device).model.eval()
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        try:
+            with (
+                FlopCounterMode(display=False) as counter,
+                torch.autograd.graph.saved_tensors_hooks(note, lambda it: it),
+            ):
+                scored(**tensors)
+        except (RuntimeError, TypeError, IndexError) as error:
+            given = ", ".join(f"{name} {tuple(tensors[name].shape)}" for name in self.config.inputs)
+            raise UserError(
+                f"--model {self.settings.model} fails on {given}: {first_line(error)}. --verbose shows where."
+            ) from error
+        scored.model.train()
+        for parameter in scored.parameters():
+            saved.pop(parameter.untyped_storage().data_ptr(), None)
+        rows = len(next(iter(tensors.values())))
+        self._flops_per_row = 3 * counter.get_total_flops() // rows  # backward costs twice what forward does
+        self._training_bytes = 2 * sum(saved.values()) // rows * self.settings.batch_size  # and their gradients
+        self._training_bytes += _BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in scored.parameters())
+
+    def place_data(self, ranks: Ranks) -> None:
+        data = {id(rows): rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values()}
+        host_work = "--augment runs on the host" if self.settings.augment else ""
+        place(
+            list(data.values()),
+            self.settings.load_mode,
+            ranks,
+            training_bytes=self._training_bytes,
+            host_work=host_work,
+        )
+
+    def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
+        return scores(self.data.target, sums, supervised)
+
+    def flops(self, share: Share) -> float:
+        return self._flops_per_row * share.samples
+
+    def describe_model(self, folder: Path) -> None:
+        write_json(folder / CONFIG, self.config.model_dump())
+
+    @classmethod
+    def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+        super().write_weights(settings, {name.removeprefix("model."): each for name, each in weights.items()}, folder)

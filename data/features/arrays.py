@@ -1,0 +1,148 @@
+"""Users' arrays, read from first row to last in chunks: .npy, .npz, and folders of one .npy per sample."""
+
+import math
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from io import BufferedIOBase
+from pathlib import Path
+from typing import IO, Any, Self, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.files import reading
+from shardtune.data.rows import StoredArray
+from shardtune.data.sources import expand
+
+Chunks = Iterator[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """One input, or the labels, of all samples."""
+
+    origin: str
+    """Where it comes from, for messages."""
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    chunks: Callable[[int], Chunks]
+    """All rows in order, in arrays of this many."""
+    keys: list[str] | None = None
+    files: list[Path] | None = None
+    """In a folder of samples, each row's file."""
+    columns: list[str] | None = None
+    """The names in a CSV's header."""
+    classes: list[str] | None = None
+    """The text that each number stands for."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    def as_type(self, dtype: type[np.generic]) -> Self:
+        return replace(self, dtype=np.dtype(dtype), chunks=lambda rows: (it.astype(dtype) for it in self.chunks(rows)))
+
+    def reordered(self, order: Sequence[int]) -> Self:
+        keys = [self.keys[row] for row in order] if self.keys else None
+        if self.files:
+            files = [self.files[row] for row in order]
+            return replace(self, keys=keys, files=files, chunks=partial(_stack, files, self.dtype, self.shape[1:]))
+        whole = np.concatenate(list(self.chunks(4096)))[list(order)]
+        return replace(self, keys=keys, chunks=lambda rows: (whole[at : at + rows] for at in range(0, len(self), rows)))
+
+
+def open_npy(path: Path) -> Source:
+    stored = StoredArray.of_npy(path)
+
+    def chunks(rows: int) -> Chunks:
+        with reading(path), path.open("rb") as file:
+            yield from _map_chunks(stored, rows) if stored.fortran_order else _read_chunks(file, stored, rows)
+
+    return Source(str(path), stored.dtype, stored.shape, chunks)
+
+
+def npz_members(path: Path) -> list[str]:
+    with _unzipping(path) as archive:
+        return [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+
+def open_npz(path: Path, member: str) -> Source:
+    """Streamed, where `numpy.load` would unpack the whole array into memory."""
+    origin = f"{path}:{member}"
+    with _unzipping(path) as archive, archive.open(f"{member}.npy") as file:
+        stored = StoredArray.from_header(file, Path(origin))
+
+    def chunks(rows: int) -> Chunks:
+        with _unzipping(path) as archive, archive.open(f"{member}.npy") as file:
+            if not stored.fortran_order:
+                yield from _read_chunks(file, stored, rows)
+                return
+            with tempfile.NamedTemporaryFile() as unpacked:  # each row is spread over the whole stream
+                shutil.copyfileobj(file, unpacked)
+                unpacked.flush()
+                yield from _map_chunks(replace(stored, path=Path(unpacked.name)), rows)
+
+    return Source(origin, stored.dtype, stored.shape, chunks)
+
+
+def open_samples(folder: Path) -> Source:
+    """Each file is a row, and its path below the folder is the row's key."""
+    files = [file for file in expand([folder]) if file.suffix.lower() == ".npy"]
+    if not files:
+        raise UserError(f"{folder} holds no .npy files. Save each sample with numpy.save.")
+    first = StoredArray.of_npy(files[0])
+    dtype = first.dtype
+    for stored in map(StoredArray.of_npy, files):
+        if stored.shape != first.shape:
+            raise UserError(
+                f"{stored.path} has the shape {stored.shape}, but {first.path} has {first.shape}. "
+                "Crop or pad all samples to one shape."
+            )
+        dtype = np.promote_types(dtype, stored.dtype)
+    keys = [file.relative_to(folder).with_suffix("").as_posix() for file in files]
+    return Source(
+        str(folder), dtype, (len(files), *first.shape), partial(_stack, files, dtype, first.shape), keys, files
+    )
+
+
+def _stack(files: Sequence[Path], dtype: np.dtype[Any], shape: tuple[int, ...], rows: int) -> Chunks:
+    for start in range(0, len(files), rows):
+        chunk = np.empty((min(rows, len(files) - start), *shape), dtype)
+        for row, file in enumerate(files[start : start + rows]):
+            with reading(file):
+                chunk[row] = np.load(file, allow_pickle=False)
+        yield chunk
+
+
+def _read_chunks(file: IO[bytes], stored: StoredArray, rows: int) -> Chunks:
+    file.seek(stored.offset)
+    for start in range(0, stored.shape[0], rows):
+        chunk = np.empty((min(rows, stored.shape[0] - start), *stored.shape[1:]), stored.dtype)
+        if cast(BufferedIOBase, file).readinto(chunk.ravel().view(np.uint8).data) != chunk.nbytes:
+            raise UserError(f"{stored.path} ends before its last row. Copy or make it again.")
+        yield chunk
+
+
+def _map_chunks(stored: StoredArray, rows: int) -> Chunks:
+    """In Fortran order a chunk is one run for each value in a row. A new map each time lets go of the pages."""
+    for start in range(0, stored.shape[0], rows):
+        yield np.array(stored.map()[start : start + rows], order="C")
+
+
+@contextmanager
+def _unzipping(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise UserError(f"{path} is a damaged .npz file ({first_line(error)}). Copy or make it again.") from error

@@ -1,0 +1,68 @@
+"""Puts the rows of several sources in one order, by their keys."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+from shardtune.configs.errors import UserError
+from shardtune.data.features.arrays import Source
+
+log = logging.getLogger(__name__)
+
+
+def join(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """In the order of the first CSV that has keys, else of the first folder. Sources without keys go by position."""
+    joined = dict(sources)
+    keyed = sorted((source for source in sources.values() if source.keys), key=lambda source: bool(source.files))
+    lead = next(iter(keyed or sources.values()))
+    for name, source in sources.items():
+        if source.keys and source.keys is not lead.keys:
+            order = _rows_for(lead, source)
+            joined[name] = source if order == list(range(len(source))) else source.reordered(order)
+        elif len(source) != len(lead):
+            raise UserError(
+                f"{lead.origin} has {len(lead):,} rows, but {source.origin} has {len(source):,}. "
+                "Each needs one row for each sample."
+            )
+        elif lead.files and not source.keys:
+            log.info("The rows of %s go with the files of %s in the order of their names.", source.origin, lead.origin)
+    return joined
+
+
+def _rows_for(lead: Source, other: Source) -> list[int]:
+    """The row of `other` for each row of `lead`."""
+    wanted, offered = _unique_keys(lead), _unique_keys(other)
+    if set(wanted) != set(offered):
+        loose_wanted, loose_offered = _loosened(wanted), _loosened(offered)
+        are_distinct = len(set(loose_wanted)) == len(wanted) and len(set(loose_offered)) == len(offered)
+        if are_distinct and len(set(loose_wanted) & set(loose_offered)) > len(set(wanted) & set(offered)):
+            wanted, offered = loose_wanted, loose_offered
+    for has, keys, lacks, others in ((lead, wanted, other, set(offered)), (other, offered, lead, set(wanted))):
+        if missing := [key for key, spelled in zip(has.keys or (), keys, strict=True) if spelled not in others]:
+            raise UserError(
+                f"{lacks.origin} has nothing for {len(missing):,} of the keys in {has.origin}: "
+                f"{', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. Add those samples there, or remove them here."
+            )
+    row_of = {key: row for row, key in enumerate(offered)}
+    order = [row_of[key] for key in wanted]
+    if lead.keys and other.keys and (pair := (lead.keys[0], other.keys[order[0]]))[0] != pair[1]:
+        log.info("Joining %s and %s by keys such as %s and %s.", lead.origin, other.origin, *pair)
+    return order
+
+
+def _unique_keys(source: Source) -> list[str]:
+    assert source.keys
+    [(key, count)] = Counter(source.keys).most_common(1)
+    if count > 1:
+        raise UserError(f"{source.origin} has the key {key!r} {count} times. Keep one row for each sample.")
+    return source.keys
+
+
+def _loosened(keys: list[str]) -> list[str]:
+    """Without what all of them start and end with, or leading zeros: img_007.npy, mask_007 and 7 are one key."""
+    backwards = [key[::-1] for key in keys]
+    start = len(re.sub(r"[^\W_]*$", "", os.path.commonprefix(keys)))
+    end = len(re.sub(r"[^\W_]*$", "", os.path.commonprefix(backwards)))
+    return [re.sub(r"(?<!\d)0+(?=\d)", "", key[start : len(key) - end]) for key in keys]

@@ -1,0 +1,86 @@
+"""A step's rows -> each rank's micro-batches."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.configs.errors import UserError
+from shardtune.data.examples import Batch, Share
+from shardtune.data.features.selection import Indices, Selection
+from shardtune.data.features.shards import LABELS, REAL_ROWS
+from shardtune.data.features.window import EpochOrder
+from shardtune.data.rows import Rows, on_host
+
+Augment = Callable[[dict[str, NDArray[Any]], np.random.Generator], Mapping[str, Any]]
+
+
+@dataclass
+class FeatureExamples:
+    arrays: Mapping[str, Rows]
+    selection: Selection
+    batch_size: int
+    window: int | None = None
+    """How many shards are mixed. Without one, the rows keep their order."""
+    seed: int = 0
+    augment: Augment | None = None
+    relabel: Indices | None = None
+    """The label to give for each stored one, where this set numbers its classes otherwise than the training set."""
+    _orders: dict[int, EpochOrder] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        self._length = int(self.selection.sizes(1).sum())
+        for rows in self.arrays.values() if self.window else ():
+            rows.keep_mapped = (self.window or 0) + 2
+
+    def __len__(self) -> int:
+        return self._length
+
+    def order(self, epoch: int) -> EpochOrder:
+        if (order := self._orders.get(epoch)) is None:
+            order = EpochOrder(self.selection, self.window, self.seed, epoch, self._read_ahead)
+            self._orders = {epoch: order}
+        return order
+
+    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+        """The step is cut evenly, so that no micro-batch is much shorter than the others."""
+        size = len(positions)
+        count = -(-size // (self.batch_size * world_size)) * world_size
+        mine = [positions[size * part // count : size * (part + 1) // count] for part in range(rank, count, world_size)]
+        return Share([self._micro_batch(epoch, part) for part in mine], supervised=size, samples=size, tokens=0)
+
+    def _micro_batch(self, epoch: int, real: range) -> Batch:
+        """Batch norm needs two rows, and true ones, so filler is the rows next to these in the epoch's order."""
+        size = max(len(real), min(2, self.batch_size, len(self)))
+        start = max(real.stop - size, 0)
+        rows = self.order(epoch)[range(start, start + size)]
+        by_row = rows.argsort(kind="stable" if self.augment else None)  # so that each shard is visited once
+        rows, positions = rows[by_row], start + by_row
+        batch: Batch = {name: array.take(rows) for name, array in self.arrays.items()}
+        if self.relabel is not None:
+            batch[LABELS] = self.relabel[on_host(batch[LABELS])]
+        if self.augment:
+            batch = _augmented(batch, self.augment, [(self.seed, epoch, position) for position in positions.tolist()])
+        batch[REAL_ROWS] = (positions >= real.start) & (positions < real.stop)
+        return batch
+
+    def _read_ahead(self, shard: int) -> None:
+        for rows in self.arrays.values():
+            rows.read_ahead(rows.starts[shard], rows.starts[shard + 1])
+
+
+def _augmented(batch: Batch, augment: Augment, seeds: list[tuple[int, int, int]]) -> Batch:
+    """A row's random numbers follow from its position in the epoch, and so not from its rank or micro-batch."""
+    arrays = {name: on_host(array) for name, array in batch.items()}
+    rows = []
+    for index, seed in enumerate(seeds):
+        row = augment({name: array[index] for name, array in arrays.items()}, np.random.default_rng(seed))
+        if not isinstance(row, Mapping) or row.keys() != arrays.keys():
+            raise UserError(f"The function of --augment must return a dict of {', '.join(arrays)}, as it is given.")
+        rows.append(row)
+    try:
+        return {name: np.stack([row[name] for row in rows]) for name in arrays}
+    except ValueError as error:
+        raise UserError(f"The function of --augment must give all rows one shape: {error}.") from error

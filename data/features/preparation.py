@@ -1,0 +1,168 @@
+"""Train's settings -> the rows to train and validate on, and what is known about them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
+from shardtune.configs.train import TrainSettings
+from shardtune.data.cache import cached, content_digest
+from shardtune.data.features.selection import Indices, Resampled, Split, apportion
+from shardtune.data.features.sharding import write_shards
+from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Manifest, ShardSet
+from shardtune.data.features.sources import open_for_sharding
+from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
+from shardtune.data.rows import StoredArray, in_units
+
+log = logging.getLogger(__name__)
+
+_MOST_BYTES_TO_SHARD_UNASKED = 2 << 30
+
+
+@dataclass(frozen=True)
+class Part:
+    shards: ShardSet
+    split: Split
+
+
+@dataclass(frozen=True)
+class Prepared:
+    train: Part
+    val: Part | None
+    relabel: Indices | None
+    """The training set's number for each of the validation set's classes, if they differ."""
+    resampled: Resampled | None
+    target: Target
+    scaling: dict[str, tuple[NDArray[np.float64], NDArray[np.float64]]]
+    """The mean and spread of each array that is standardised."""
+
+
+def prepare_features(settings: TrainSettings) -> Prepared:
+    shards = _open(settings.data, settings.labels, settings, "--data")
+    train, val = _split(shards, _own_validation(shards, settings), settings)
+    sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
+    relabel = _compare(*sets) if len(sets) > 1 else None
+
+    def survey(folder: Path) -> dict[str, Any]:
+        target = find_target(sets, settings.objective)
+        if settings.class_sampling and target.objective == "regression":
+            raise UserError("--class_sampling is for classes and masks, but these labels are for regression.")
+        if settings.class_sampling:
+            write_groups(shards.labels, target, folder / "groups")
+        scaled = [name for name in shards.inputs if name not in settings.integer_inputs]
+        scaled += [LABELS] if target.objective == "regression" else []
+        scaling = {name: mean_and_spread(shards.arrays[name], train.split) for name in scaled if settings.standardize}
+        lists = {name: [each.tolist() for each in pair] for name, pair in scaling.items()}
+        return {"target": target.model_dump(), "scaling": lists}
+
+    # The fingerprint samples the files, so their times are added to catch any edit.
+    times = [part.path.stat().st_mtime_ns for each in sets for rows in each.arrays.values() for part in rows.parts]
+    key = {"survey": [each.fingerprint for each in sets], "times": times, "groups": bool(settings.class_sampling)}
+    key |= settings.model_dump(include={"objective", "standardize", "integer_inputs"})
+    key |= settings.model_dump(include={"seed", "val_ratio"} if settings.standardize else set())
+    entry = cached(settings.cache_dir, f"{settings.data[0].stem}-survey", 0, settings.max_samples, key, survey)
+
+    target = Target.model_validate(entry.facts["target"])
+    scaling = {name: (np.array(mean), np.array(spread)) for name, (mean, spread) in entry.facts["scaling"].items()}
+    resampled = None
+    if settings.class_sampling:
+        groups = StoredArray(entry.folder / "groups", np.dtype("<i4"), (len(shards),)).map()
+        resampled = Resampled(train.split, groups, _factors(settings, target), settings.seed)
+        if not resampled.sizes(1).any():
+            raise UserError("--class_sampling leaves no rows to train on.")
+    return Prepared(train, val, relabel, resampled, target, scaling)
+
+
+def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, flag: str) -> ShardSet:
+    """A shard folder as it is. A single file is sharded into the cache."""
+    if len(paths) > 1:
+        raise UserError(f"{flag} takes one shard folder or one file for features. `shard` joins several inputs.")
+    [path] = paths
+    if path.is_dir() or path.name == MANIFEST:
+        return ShardSet.open(path if path.is_dir() else path.parent)
+    files = [file for file in (path, labels) if file and file.is_file()]
+    if (size := sum(file.stat().st_size for file in files)) > _MOST_BYTES_TO_SHARD_UNASKED:
+        raise UserError(f"{path} is too large ({in_units(size)}) to copy into the cache. Run `shardtune shard` on it.")
+    if labels and labels not in files:
+        raise UserError(f"--labels {labels} is not a file. For other kinds of labels, run `shardtune shard` first.")
+    columns = settings.model_dump(include=set(TableSettings.__annotations__))
+
+    def build(folder: Path) -> dict[str, Any]:
+        sharding = ShardSettings(features=[str(path)], labels=labels, output_dir=folder, **columns)
+        manifest = write_shards(open_for_sharding(sharding.features, labels, sharding), sharding, folder)
+        (folder / MANIFEST).unlink()  # the cache has a file of that name, which keeps what this one held
+        return {"shards": manifest.model_dump()}
+
+    key = {"shards": list(map(content_digest, files))} | columns
+    entry = cached(settings.cache_dir, path.stem, 0, None, key, build)
+    return ShardSet.open(entry.folder, Manifest.model_validate(entry.facts["shards"]))
+
+
+def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | None:
+    if settings.val_data:
+        return _open(settings.val_data, None, settings, "--val_data")
+    if shards.manifest and shards.manifest.val_rows and settings.val_ratio:
+        tail = ShardSet.open(shards.folder / VAL_FOLDER)
+        if not tail.manifest or tail.manifest.arrays != shards.manifest.arrays:
+            raise UserError(f"{tail.folder} was not made together with {shards.folder}. Make the shards again.")
+        return tail
+    return None
+
+
+def _split(shards: ShardSet, own: ShardSet | None, settings: TrainSettings) -> tuple[Part, Part | None]:
+    whole = Split.whole(shards.starts, settings.max_samples)
+    if own:
+        return Part(shards, whole), Part(own, Split.whole(own.starts, settings.max_samples))
+    held = min(max(round(len(shards) * settings.val_ratio), 1), len(shards) - 1)
+    if not settings.val_ratio or not held:
+        return Part(shards, whole), None
+    if any(len(rows.shape) == 3 for rows in shards.inputs.values()) and len(shards.labels.shape) < 3:
+        log.warning(
+            "The rows look like sequences, and are split for validation at random. If they are windows that overlap "
+            "in time, validation will look better than it is: make the shards with --val_tail and --val_gap."
+        )
+    is_shuffled = bool(shards.manifest and shards.manifest.shuffled)
+    split = replace(whole, held_out=apportion(held, np.diff(shards.starts)), in_runs=is_shuffled, seed=settings.seed)
+    return Part(shards, split), Part(shards, replace(split, is_val=True))
+
+
+def _compare(train: ShardSet, val: ShardSet) -> Indices | None:
+    """Refuses a validation set of another form, and gives the training set's number for each of its classes."""
+    forms = [{name: rows.shape[1:] for name, rows in each.arrays.items()} for each in (train, val)]
+    if forms[0] != forms[1] or bool(train.classes) != bool(val.classes):
+        texts = [
+            f"{form}{' with text labels' * bool(it.classes)}" for form, it in zip(forms, (train, val), strict=True)
+        ]
+        raise UserError(f"The rows of --val_data are {texts[1]}, but those of --data are {texts[0]}. Make them alike.")
+    for name in train.inputs:
+        for ours, theirs in zip(train.columns(name) or (), val.columns(name) or (), strict=False):
+            if ours.casefold() != theirs.casefold():
+                raise UserError(f"--val_data has the column {theirs} where --data has {ours}. Give both one order.")
+    if not train.classes or not val.classes or train.classes == val.classes:
+        return None
+    number_of = {name: number for number, name in enumerate(train.classes)}
+    if unknown := [name for name in val.classes if name not in number_of]:
+        raise UserError(
+            f"--val_data has the class {unknown[0]!r}, which --data lacks.{suggestion(unknown[0], number_of)}"
+        )
+    return np.array([number_of[name] for name in val.classes])
+
+
+def group_names(target: Target) -> list[str]:
+    """What --class_sampling can name."""
+    return MASK_GROUPS if target.objective == "mask" else target.classes
+
+
+def _factors(settings: TrainSettings, target: Target) -> list[float]:
+    names, factors = group_names(target), sampling_factors(settings.class_sampling)
+    for name in factors.keys() - set(names):
+        raise UserError(
+            f"--class_sampling names {name}, but the classes are {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
+        )
+    return [factors.get(name, 1.0) for name in names]

@@ -1,0 +1,123 @@
+"""Shuffles an array that is larger than memory into shard files, reading and writing only in long runs.
+
+The output is cut into buckets that fit in memory. The first pass reads the source once and appends each row to its
+bucket, inside the shard file itself. The second reads each bucket, puts its rows in order and writes it back.
+"""
+
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.features.conversion import Conversion
+from shardtune.data.progress import progress
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 128 << 20
+"""Of the source at a time. About four times this is in memory at once."""
+BUCKET_BYTES = 64 << 20
+SLOT = np.dtype(np.uint32)
+"""A row's place in its bucket, kept in a scratch file between the passes."""
+
+_INDEX_BYTES = 64
+"""What sorting takes for each row, which matters where rows are narrow."""
+
+
+@dataclass(frozen=True)
+class _Bucket:
+    path: Path
+    offset: int
+    start: int
+    """Its first row's position in the whole output."""
+    rows: int
+
+
+def scatter(
+    conversion: Conversion, shards: Sequence[tuple[Path, int]], positions: Callable[[int, int], NDArray[np.int64]]
+) -> str:
+    """Write the `shards`, each a file and its count of rows, and return a checksum of their content.
+
+    `positions(start, stop)` says where those source rows go, counting through all shards; -1 leaves a row out.
+    """
+    buckets = list(_create(conversion, shards))
+    with tempfile.TemporaryFile(dir=shards[0][0].parent) as slots:
+        _distribute(conversion, buckets, positions, slots)
+        return _put_in_order(conversion, buckets, slots)
+
+
+def _create(conversion: Conversion, shards: Sequence[tuple[Path, int]]) -> Iterator[_Bucket]:
+    most, start = max(1, BUCKET_BYTES // (conversion.row_bytes + _INDEX_BYTES)), 0
+    for path, rows in shards:
+        shape = (rows, *conversion.source.shape[1:])
+        with path.open("wb") as file:
+            header = {"descr": np.lib.format.dtype_to_descr(conversion.dtype), "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            offset = file.tell()
+        for first in range(0, rows, most):
+            yield _Bucket(path, offset + first * conversion.row_bytes, start + first, min(most, rows - first))
+        start += rows
+
+
+def _distribute(
+    conversion: Conversion,
+    buckets: Sequence[_Bucket],
+    positions: Callable[[int, int], NDArray[np.int64]],
+    slots: IO[bytes],
+) -> None:
+    source = conversion.source
+    edges = np.array([bucket.start for bucket in buckets] + [buckets[-1].start + buckets[-1].rows])
+    filled = [0] * len(buckets)
+    rows = max(1, CHUNK_BYTES // (source.row_bytes + _INDEX_BYTES))
+    with progress(f"{Path(source.origin).name}, pass 1 of 2", "row", len(source)) as bar:
+        for start, chunk in zip(range(0, len(source), rows), _one_ahead(source.chunks(rows)), strict=True):
+            values, places = conversion.apply(chunk, start), positions(start, start + len(chunk))
+            order = places.argsort()
+            places = places[order]
+            cuts = places.searchsorted(edges)
+            for index in np.flatnonzero(np.diff(cuts)).tolist():
+                bucket, span = buckets[index], slice(cuts[index], cuts[index + 1])
+                with bucket.path.open("r+b") as file:  # not kept open: there may be more than the limit allows
+                    file.seek(bucket.offset + filled[index] * conversion.row_bytes)
+                    file.write(values.take(order[span], axis=0).data)
+                slots.seek((bucket.start + filled[index]) * SLOT.itemsize)
+                slots.write((places[span] - bucket.start).astype(SLOT).data)
+                filled[index] += int(span.stop - span.start)
+            bar.update(len(chunk))
+    assert filled == [bucket.rows for bucket in buckets]
+
+
+def _put_in_order(conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[bytes]) -> str:
+    def read(bucket: _Bucket) -> NDArray[Any]:
+        arrived = np.fromfile(bucket.path, np.uint8, bucket.rows * conversion.row_bytes, offset=bucket.offset)
+        return arrived.view((np.void, conversion.row_bytes))
+
+    checksum = 0
+    slots.seek(0)
+    total = sum(bucket.rows for bucket in buckets)
+    with progress(f"{Path(conversion.source.origin).name}, pass 2 of 2", "row", total) as bar:
+        for bucket, rows in zip(buckets, _one_ahead(map(read, buckets)), strict=True):
+            places = np.frombuffer(slots.read(bucket.rows * SLOT.itemsize), SLOT)
+            if (places[1:] < places[:-1]).any():
+                rows = rows.take(places.argsort())
+                with bucket.path.open("r+b") as file:
+                    file.seek(bucket.offset)
+                    file.write(rows.view(np.uint8).data)
+            checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
+            bar.update(bucket.rows)
+    return f"crc32:{checksum:08x}"
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """Reads the next item in another thread while this one is worked on."""
+    with ThreadPoolExecutor(1, "read") as reader:
+        upcoming = reader.submit(next, items, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = reader.submit(next, items, None)
+            yield item

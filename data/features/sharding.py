@@ -1,0 +1,205 @@
+"""Sources -> a folder of shards, which holds either the whole of one set or is refused."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.features import ShardSettings
+from shardtune.data.features.arrays import Source
+from shardtune.data.features.conversion import Conversion
+from shardtune.data.features.scatter import SLOT, scatter
+from shardtune.data.features.shards import (
+    ARRIVING,
+    LABELS,
+    MANIFEST,
+    VAL_FOLDER,
+    ArrayFacts,
+    Manifest,
+    read_manifest,
+    shard_files,
+    shard_name,
+)
+from shardtune.data.features.sources import file_of, named_paths, open_for_sharding
+from shardtune.data.files import write_json, writing
+from shardtune.data.order import shuffled
+from shardtune.data.rows import in_units
+
+log = logging.getLogger(__name__)
+
+_DRAFT = ".shardtune-draft"
+_BYTES_PER_FILE = 4096
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The source is training rows, a gap, and validation rows. The output is the first and the last of these."""
+
+    train: int
+    gap: int
+    val: int
+    settings: ShardSettings
+
+    @classmethod
+    def of(cls, rows: int, settings: ShardSettings) -> "_Layout":
+        val = max(1, round(rows * settings.val_tail)) if settings.val_tail else 0
+        if val + settings.val_gap >= rows:
+            raise UserError(
+                f"--val_tail {settings.val_tail} and --val_gap {settings.val_gap} leave none of the {rows:,} rows "
+                "to train on. Lower them."
+            )
+        return cls(rows - val - settings.val_gap, settings.val_gap, val, settings)
+
+    def shards(self, folder: Path, array: str) -> list[tuple[Path, int]]:
+        size = self.settings.samples_per_shard
+        return [
+            (place / shard_name(array, start // size), min(size, rows - start))
+            for place, rows in ((folder, self.train), (folder / VAL_FOLDER, self.val))
+            for start in range(0, rows, size)
+        ]
+
+    def positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        rows = np.arange(start, stop)
+        positions = np.where(rows < self.train + self.gap, -1, rows - self.gap)
+        train = rows[: max(self.train - start, 0)]
+        positions[: len(train)] = shuffled(train, self.train, self.settings.seed) if self.settings.shuffle else train
+        return positions
+
+
+def make_shards(settings: ShardSettings) -> Manifest:
+    folder = settings.output_dir
+    _check_folder(settings)
+    sources = open_for_sharding(settings.features, settings.labels, settings)
+    with writing(folder), _alone_in(folder):
+        _check_folder(settings)  # another `shard` may have finished meanwhile
+        draft = folder / _DRAFT
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            manifest = write_shards(sources, settings, draft)
+            _move_in(draft, folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    return manifest
+
+
+def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path) -> Manifest:
+    """Fill an empty folder."""
+    layout = _Layout.of(len(sources[LABELS]), settings)
+    conversions = {
+        name: Conversion(source, settings.keep_dtype, None if name == LABELS else settings.fill)
+        for name, source in sources.items()
+    }
+    _check_space(conversions, layout, folder)
+    if layout.val:
+        (folder / VAL_FOLDER).mkdir()
+
+    facts = {}
+    for name, conversion in reversed(conversions.items()):  # the labels first: a fault in them shows in seconds
+        checksum = scatter(conversion, layout.shards(folder, name), layout.positions)
+        if note := conversion.note():
+            log.warning(note)
+        facts[name] = ArrayFacts(
+            dtype=conversion.dtype.name,
+            row_shape=conversion.source.shape[1:],
+            checksum=checksum,
+            not_finite=conversion.nans + conversion.infinities if conversion.fill is None else 0,
+            columns=conversion.source.columns,
+        )
+    manifest = Manifest(
+        kind="feature shards",
+        rows=layout.train,
+        shuffled=settings.shuffle,
+        arrays={name: facts[name] for name in sources},
+        classes=sources[LABELS].classes,
+        val_rows=layout.val,
+        **settings.model_dump(include=set(Manifest.model_fields)),
+    )
+    if layout.val:
+        tail = manifest.model_copy(update={"rows": layout.val, "shuffled": False, "val_rows": 0, "val_gap": 0})
+        write_json(folder / VAL_FOLDER / MANIFEST, tail.model_dump())
+    write_json(folder / MANIFEST, manifest.model_dump())
+    return manifest
+
+
+def _check_folder(settings: ShardSettings) -> None:
+    folder = settings.output_dir
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"--output_dir {folder} is a file. Name a folder.")
+    for place in (folder, folder / VAL_FOLDER) if settings.val_tail else (folder,):
+        if (place / MANIFEST).exists() and not read_manifest(place):
+            raise UserError(f"{place / MANIFEST} belongs to other data. Choose another --output_dir.")
+    older = [file.resolve() for file in _older_set(folder, settings.val_tail > 0)]
+    if older and not settings.overwrite and not (folder / ARRIVING).exists():
+        raise UserError(f"{folder} already holds shards. Give --overwrite to replace them, or another --output_dir.")
+    for path in filter(None, (*named_paths(settings.features).values(), settings.labels)):
+        if (source := file_of(path)[0].resolve()) in older or folder.resolve().is_relative_to(source):
+            raise UserError(
+                f"The shards would overwrite or lie inside their source {path}. Choose another --output_dir."
+            )
+
+
+def _older_set(folder: Path, needs_val_folder: bool) -> list[Path]:
+    """Its files. A folder val is part of it only if `shard` wrote that, or is about to."""
+    manifest = read_manifest(folder)
+    has_val = needs_val_folder or (manifest and manifest.val_rows)
+    places = [folder / VAL_FOLDER, folder] if has_val else [folder]
+    return [
+        file
+        for place in places
+        for file in (*shard_files(place), *([place / MANIFEST] if read_manifest(place) else []))
+    ]
+
+
+def _check_space(conversions: Mapping[str, Conversion], layout: _Layout, folder: Path) -> None:
+    rows, files = layout.train + layout.val, len(layout.shards(folder, LABELS)) * len(conversions)
+    needed = rows * (sum(each.row_bytes for each in conversions.values()) + SLOT.itemsize) + files * _BYTES_PER_FILE
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"The shards need {in_units(needed)}, but {folder.parent} has {in_units(free)} free. Make room, or choose "
+            "another --output_dir. An older set is kept until the new one is whole."
+        )
+
+
+def _move_in(draft: Path, folder: Path) -> None:
+    """File by file, because the folder may hold other things, such as the source."""
+    older, marker = _older_set(folder, (draft / VAL_FOLDER).exists()), folder / ARRIVING
+    marker.mkdir(exist_ok=True)
+    for file in older:
+        file.unlink()
+    with suppress(OSError):
+        (folder / VAL_FOLDER).rmdir()
+    for file in list(draft.rglob("*.*")):
+        target = folder / file.relative_to(draft)
+        target.parent.mkdir(exist_ok=True)
+        file.rename(target)
+    marker.rmdir()
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, so that no lock file is left behind. A new folder that stays empty is removed."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            is_new = False
+            raise UserError(f"Another `shard` is writing to {folder}. Wait, or choose another --output_dir.") from error
+        except OSError:
+            log.debug("%s cannot be locked, as on some network file systems.", folder)
+        yield
+    finally:
+        os.close(handle)
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()

@@ -1,0 +1,191 @@
+"""A folder of shards: its names, its manifest, and opening it."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ValidationError
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.files import read_config, reading
+from shardtune.data.rows import Rows, StoredArray
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+VAL_FOLDER = "val"
+ARRIVING = ".shardtune-arriving"
+"""Stands in the folder while new shards are moved in."""
+
+FEATURES, LABELS = "features", "labels"
+REAL_ROWS = "real_rows"
+"""In a micro-batch, false for filler."""
+
+SHARD_NAME = re.compile(r"([A-Za-z]\w*)_shard_(\d+)\.npy", re.ASCII)
+
+_SAMPLED_BLOCKS, _BLOCK_BYTES = 4, 1 << 14
+
+
+class ArrayFacts(BaseModel):
+    dtype: str
+    row_shape: tuple[int, ...]
+    checksum: str
+    not_finite: int = 0
+    """How many values are NaN or infinite."""
+    columns: list[str] | None = None
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["feature shards"]
+    rows: int
+    samples_per_shard: int
+    shuffled: bool
+    seed: int
+    arrays: dict[str, ArrayFacts]
+    classes: list[str] | None = None
+    """For text labels, the text that each number stands for."""
+    label_column: list[str] = []
+    key_column: str | None = None
+    ignore_columns: list[str] = []
+    fill: float | None = None
+    val_rows: int = 0
+    """The rows of the set in the folder val."""
+    val_gap: int = 0
+
+
+def shard_name(array: str, number: int) -> str:
+    return f"{array}_shard_{number:03d}.npy"
+
+
+def shard_files(folder: Path) -> list[Path]:
+    with reading(folder):
+        return [path for path in folder.iterdir() if SHARD_NAME.fullmatch(path.name)] if folder.is_dir() else []
+
+
+def holds_shards(folder: Path) -> bool:
+    return (folder / ARRIVING).is_dir() or any(
+        path.name.startswith((f"{FEATURES}_", f"{LABELS}_")) for path in shard_files(folder)
+    )
+
+
+@dataclass(frozen=True)
+class ShardSet:
+    folder: Path
+    arrays: dict[str, Rows]
+    """The inputs and, last, the labels."""
+    manifest: Manifest | None
+    """Shards that another tool wrote have none."""
+
+    @classmethod
+    def open(cls, folder: Path, manifest: Manifest | None = None) -> Self:
+        """Shapes and types come from the arrays' own headers."""
+        if (folder / ARRIVING).exists():
+            raise UserError(f"`shard` was stopped while it filled {folder}. Run it again.")
+        manifest = manifest or read_manifest(folder)
+        found: dict[str, dict[int, Path]] = defaultdict(dict)
+        for path in sorted(shard_files(folder)):
+            array, _, number = path.stem.rpartition("_shard_")
+            if (twin := found[array].setdefault(int(number), path)) != path:
+                raise UserError(f"{path} and {twin.name} have the same number, so two sets are mixed. Remove one.")
+        if not found and not manifest:
+            raise UserError(f"{folder} holds no {shard_name(FEATURES, 0)}. Make shards with `shardtune shard`.")
+
+        if manifest:
+            names, numbers = list(manifest.arrays), range(-(-manifest.rows // manifest.samples_per_shard))
+        else:
+            every = [number for files in found.values() for number in files]
+            names = [*(sorted(found.keys() - {LABELS}) or [FEATURES]), LABELS]
+            numbers = range(min(1, *every), max(every) + 1)
+        for array, files in found.items():
+            if stray := [path for number, path in files.items() if array not in names or number not in numbers]:
+                raise UserError(f"{stray[0]} is not part of the set that {MANIFEST} describes. Remove it.")
+        shards = cls(folder, {name: _open_array(folder, name, found[name], numbers) for name in names}, manifest)
+        shards._check_rows()
+        return shards
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def labels(self) -> Rows:
+        return self.arrays[LABELS]
+
+    @property
+    def inputs(self) -> dict[str, Rows]:
+        return {name: rows for name, rows in self.arrays.items() if name != LABELS}
+
+    @property
+    def starts(self) -> NDArray[np.int64]:
+        """The first row of each shard, and last of all the count of rows."""
+        return self.labels.starts
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.manifest.classes if self.manifest else None
+
+    def columns(self, name: str) -> list[str] | None:
+        return self.manifest.arrays[name].columns if self.manifest else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The checksums taken while sharding, and a few blocks of each file as it is now."""
+        checksums = [facts.checksum for facts in self.manifest.arrays.values()] if self.manifest else None
+        digest = hashlib.sha256(json.dumps([checksums, self.classes]).encode())
+        for name, rows in self.arrays.items():
+            for part in rows.parts:
+                digest.update(f"{name} {part.dtype.str} {part.shape} {part.fortran_order}".encode())
+                last = max(part.end - _BLOCK_BYTES, part.offset)
+                with reading(part.path), part.path.open("rb") as file:
+                    for block in range(_SAMPLED_BLOCKS):
+                        file.seek(part.offset + (last - part.offset) * block // (_SAMPLED_BLOCKS - 1))
+                        digest.update(file.read(_BLOCK_BYTES))
+        return digest.hexdigest()[:16]
+
+    def _check_rows(self) -> None:
+        for rows in self.inputs.values():
+            for part, labels in zip(rows.parts, self.labels.parts, strict=True):
+                if part.shape[0] != labels.shape[0]:
+                    raise UserError(
+                        f"{part.path} has {part.shape[0]:,} rows, but {labels.path.name} has {labels.shape[0]:,}. "
+                        "Make the shards again."
+                    )
+        if not len(self) or (self.manifest and self.manifest.rows != len(self)):
+            expected = f", but {MANIFEST} says {self.manifest.rows:,}" if self.manifest else ""
+            raise UserError(f"The shards in {self.folder} hold {len(self):,} rows{expected}. Make them again.")
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None also when the file of that name is someone else's."""
+    path = folder / MANIFEST
+    stored = read_config(path) if path.is_file() else {}
+    if stored.get("kind") != "feature shards":
+        return None
+    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}. Upgrade shardtune.")
+    try:
+        return Manifest.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Make the shards again.") from error
+
+
+def _open_array(folder: Path, name: str, files: dict[int, Path], numbers: range) -> Rows:
+    if missing := [number for number in numbers if number not in files]:
+        raise UserError(f"{folder / shard_name(name, missing[0])} is missing. Put it back, or make the shards again.")
+    parts = [StoredArray.of_npy(files[number]) for number in numbers]
+    for part in parts:
+        if not part.shape or part.dtype.kind not in "biuf":
+            raise UserError(f"{part.path} holds {part.dtype} in the shape {part.shape}, and not rows of numbers.")
+        if part.shape[1:] != parts[0].shape[1:]:
+            raise UserError(
+                f"The rows of {part.path} have the shape {part.shape[1:]}, but those of {parts[0].path.name} have "
+                f"{parts[0].shape[1:]}. Make the shards again."
+            )
+    return Rows(parts)

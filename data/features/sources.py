@@ -1,0 +1,166 @@
+"""What the user names on the command line -> inputs and labels, row for row."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.features import TableSettings
+from shardtune.configs.files import reading
+from shardtune.data.features.arrays import Source, npz_members, open_npy, open_npz, open_samples
+from shardtune.data.features.joining import join
+from shardtune.data.features.shards import FEATURES, LABELS, REAL_ROWS, holds_shards
+from shardtune.data.features.table import Table
+from shardtune.data.sources import expand
+
+_LABEL_MEMBERS = ("labels", "label", "y", "targets", "target", "masks", "mask")
+
+
+def named_paths(words: Sequence[str]) -> dict[str, Path]:
+    """NAME=PATH for each input. A single input needs no name."""
+    paths: dict[str, Path] = {}
+    for word in words:
+        named = None if Path(word).exists() else re.fullmatch(r"([A-Za-z]\w*)=(.+)", word, re.ASCII)
+        if not named and len(words) > 1:
+            raise UserError(f"Several inputs need a name each, as in image=patches/ table=extra.csv: {word} has none.")
+        name, path = named.groups() if named else (FEATURES, word)
+        if name in (*paths, LABELS, REAL_ROWS, "self"):
+            raise UserError(f"{word}: the name {name} is taken. Choose another for this input.")
+        paths[name] = Path(path).expanduser()
+    return paths
+
+
+def file_of(path: Path) -> tuple[Path, str | None]:
+    """data.npz:x is the array x in that file."""
+    file, colon, member = str(path).rpartition(":")
+    return (Path(file), member) if colon and not path.exists() and Path(file).is_file() else (path, None)
+
+
+def open_for_sharding(words: Sequence[str], labels: Path | None, settings: TableSettings) -> dict[str, Source]:
+    """The inputs and, last, the labels."""
+    paths = named_paths(words)
+    opened = {name: _open(path, settings, as_labels=False) for name, path in paths.items()}
+    given = _open(labels, settings, as_labels=True) if labels else None
+    tables = [each for each in (*opened.values(), given) if isinstance(each, Table)]
+    _check_columns_exist(tables, settings)
+    if tables and not settings.key_column and any(path.is_dir() for path in (*paths.values(), labels) if path):
+        raise UserError(f"Give --key_column: the column of {tables[0].path} that holds each sample's file name.")
+
+    sources: dict[str, Source] = {}
+    label_table = given if labels else next((it for it in tables if _has_labels(it, settings)), None)
+    for name, each in opened.items():
+        if isinstance(each, Source):
+            sources[name] = each
+            continue
+        # With labels from elsewhere, a number means a column of that file, and only a name can mean one here too.
+        names_only = each is not label_table and not (labels and labels.resolve() == each.path.resolve())
+        taken = [
+            each.find(column) for column in settings.label_column if not names_only or column in (each.names or ())
+        ]
+        label_columns = [at for at in taken if at is not None]
+        if not (columns := each.other_columns(label_columns)):
+            raise UserError(f"{each.path} has no columns left to be features. Is it a CSV file of numbers?")
+        features, own_labels = each.open(columns, label_columns if each is label_table else [])
+        assert features
+        sources[name], given = features, own_labels or given
+
+    if isinstance(given, Table):
+        columns = [given.position(column, "--label_column") for column in settings.label_column]
+        given = given.open([], columns or given.other_columns([]))[1]
+    given = given or _labels_beside(list(paths.values()))
+    if given is None:
+        raise UserError("There are no labels. Give --labels, or --label_column for a column of a CSV file.")
+    if any(given.origin == source.origin and not tables for source in sources.values()):
+        raise UserError(f"{given.origin} is given as both features and labels.")
+    return join({name: _checked(source) for name, source in (sources | {LABELS: _coded(given)}).items()})
+
+
+def open_for_predicting(
+    paths: dict[str, Path], settings: TableSettings, columns_of: Callable[[str, Table], list[int]]
+) -> dict[str, Source]:
+    """`columns_of` picks an input's columns from its table."""
+    sources = {}
+    for name, path in paths.items():
+        each = _open(path, settings, as_labels=False)
+        source = each if isinstance(each, Source) else each.open(columns_of(name, each), [])[0]
+        assert source
+        if isinstance(each, Table) and not source.keys and any(path.is_dir() for path in paths.values()):
+            raise UserError(f"Give --key_column: the column of {path} that holds each sample's file name.")
+        sources[name] = _checked(source)
+    return join(sources)
+
+
+def _open(path: Path, settings: TableSettings, as_labels: bool) -> Source | Table:
+    """Told by its content, whatever its name."""
+    path, member = file_of(path)
+    if path.is_dir():
+        if holds_shards(path):
+            raise UserError(f"{path} holds shards already. Give it to `train --data` as it is.")
+        return open_samples(path)
+    if not path.exists():
+        expand([path])  # explains what is missing, unless it is a pattern
+        raise UserError(f"{path} is a pattern. Give one file, or a folder of one .npy per sample.")
+    with reading(path), path.open("rb") as file:
+        start = file.read(6)
+    if start.startswith(b"PK\x03\x04") and (members := npz_members(path)):
+        return open_npz(path, _choose_member(path, members, member, as_labels))
+    if start == np.lib.format.MAGIC_PREFIX or path.suffix.lower() in (".npy", ".npz"):
+        return open_npy(path)
+    return Table(path, settings)
+
+
+def _choose_member(path: Path, members: list[str], asked: str | None, as_labels: bool) -> str:
+    if asked in members or (asked is None and len(members) == 1):
+        return asked or members[0]
+    fitting = [member for member in members if (member.lower() in _LABEL_MEMBERS) == as_labels]
+    fitting = [member for member in fitting if member.lower() in (FEATURES, "x")] or fitting
+    if asked or len(fitting) != 1:
+        raise UserError(f"{path} holds the arrays {', '.join(members)}. Name one, as in {path}:{members[0]}")
+    return fitting[0]
+
+
+def _labels_beside(paths: Sequence[Path]) -> Source | None:
+    for path in {file_of(path)[0] for path in paths}:
+        members = npz_members(path) if path.suffix.lower() == ".npz" else []
+        if len(named := [member for member in members if member.lower() in _LABEL_MEMBERS]) == 1:
+            return open_npz(path, named[0])
+    return None
+
+
+def _has_labels(table: Table, settings: TableSettings) -> bool:
+    return bool(settings.label_column) and None not in map(table.find, settings.label_column)
+
+
+def _check_columns_exist(tables: Sequence[Table], settings: TableSettings) -> None:
+    for flag, columns in (("--label_column", settings.label_column), ("--ignore_columns", settings.ignore_columns)):
+        for column in columns:
+            if not tables:
+                raise UserError(f"{flag} is for CSV files, and none was given.")
+            if all(table.find(column) is None for table in tables):
+                tables[0].position(column, flag)
+
+
+def _coded(labels: Source) -> Source:
+    """An array of text as numbers, in the order of the sorted texts."""
+    if labels.dtype.kind not in "US" or len(labels.shape) != 1:
+        return labels
+    texts = np.unique(np.concatenate([np.unique(chunk) for chunk in labels.chunks(1 << 16)]))
+    return replace(
+        labels,
+        dtype=np.dtype(np.int32),
+        files=None,
+        chunks=lambda rows: (texts.searchsorted(chunk).astype(np.int32) for chunk in labels.chunks(rows)),
+        classes=[text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts.tolist()],
+    )
+
+
+def _checked(source: Source) -> Source:
+    if not source.shape or not math.prod(source.shape):
+        raise UserError(f"{source.origin} has the shape {source.shape}: it holds no rows of values.")
+    if source.dtype.kind not in "biuf" or source.dtype.itemsize > 8:
+        raise UserError(f"{source.origin} holds {source.dtype} values. Save it as integers or floats of up to 64 bits.")
+    return source

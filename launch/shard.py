@@ -1,0 +1,30 @@
+"""python launch/shard.py --features train_features.npy --labels train_labels.npy --output_dir shards"""
+
+from collections.abc import Sequence
+
+from shardtune.configs.features import ShardSettings
+from shardtune.launch.console import run_command
+
+
+def shard(settings: ShardSettings) -> None:
+    """Shuffle arrays or tables of any size into feature shards."""
+    from shardtune.data.features.sharding import make_shards
+
+    made = make_shards(settings)
+    count = -(-made.rows // made.samples_per_shard)
+    order = f"shuffled with seed {made.seed}" if made.shuffled else "in their own order"
+    print(f"{made.rows:,} rows, {order}, in {count:,} shard{'s' * (count > 1)} in {settings.output_dir}")
+    for name, facts in made.arrays.items():
+        print(f"  {name}: {facts.dtype} {facts.row_shape}")
+    if made.classes:
+        print(f"  classes: {', '.join(made.classes[:20])}{', ...' * (len(made.classes) > 20)}")
+    if made.val_rows:
+        print(f"The last {made.val_rows:,} rows are for validation, after a gap of {made.val_gap:,} that is left out.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(shard, ShardSettings, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""A feature model: a network with the scaling of its inputs, and all that is needed to build it again."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Self
+
+import torch
+from pydantic import BaseModel, ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.files import read_config
+from shardtune.data.features.shards import LABELS
+from shardtune.data.features.survey import Target, statistics_shape
+from shardtune.trainers.features.networks import BUILT_IN, Shape, import_function
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+
+
+class Input(BaseModel):
+    shape: Shape
+    is_integer: bool = False
+    columns: list[str] | None = None
+
+
+class ModelConfig(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["feature model"]
+    model: str
+    hidden_size: int
+    num_layers: int
+    num_heads: int
+    dropout: float
+    inputs: dict[str, Input]
+    target: Target
+    standardize: bool
+    # How the training rows were read, so that new ones are read alike:
+    label_column: list[str] = []
+    key_column: str | None = None
+    ignore_columns: list[str] = []
+    fill: float | None = None
+
+    def factory(self) -> Callable[[], object]:
+        """The network's factory, given those of the known arguments that it names."""
+        make = BUILT_IN.get(self.model) or import_function(self.model, "--model")
+        offered = self.model_dump(include={"hidden_size", "num_layers", "num_heads", "dropout"})
+        offered["input_shapes"] = {name: each.shape for name, each in self.inputs.items()}
+        offered["output_shape"] = self.target.output_shape
+        signature = inspect.signature(make)
+        arguments = {name: value for name, value in offered.items() if name in signature.parameters}
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise UserError(f"--model {self.model}: {error}. A factory may take {', '.join(offered)}.") from error
+        return lambda: make(**arguments)
+
+
+class Scaling(nn.Module):
+    """In float64 if the values are, and else in float32, whatever the network's type."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, row_shape: Shape) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(statistics_shape(row_shape), dtype=torch.float64))
+        self.register_buffer("spread", torch.ones(statistics_shape(row_shape), dtype=torch.float64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        dtype = torch.float64 if values.element_size() == 8 else torch.float32
+        return (values.to(dtype) - self.mean.to(dtype)) / self.spread.to(dtype)
+
+
+class FeatureModel(nn.Module):
+    """Takes rows as they are stored. Gives logits, with the classes on axis 1, or values in the labels' units."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config, self.dtype = config, torch.float32
+        network = config.factory()()
+        if not isinstance(network, nn.Module):
+            raise UserError(f"--model {config.model} returned a {type(network).__name__}, not a torch.nn.Module.")
+        self.network = network
+        shapes = {name: each.shape for name, each in config.inputs.items() if not each.is_integer}
+        shapes |= {LABELS: config.target.shape} if config.target.objective == "regression" else {}
+        self.scaled = {name: Scaling(shape) for name, shape in shapes.items() if config.standardize}
+        self.scaling = nn.ModuleDict({f"of_{name}": scaling for name, scaling in self.scaled.items()})
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """An exported model, in float32 and ready to evaluate. A network of your own is imported by its name."""
+        path = Path(folder).expanduser()
+        path = path / "model" if (path / "model" / CONFIG).is_file() else path
+        model = cls(_read_config(path / CONFIG))
+        try:
+            model.load_state_dict(load_file(path / WEIGHTS))
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"Cannot read {path / WEIGHTS}: {first_line(error)}.") from error
+        except RuntimeError as error:
+            fault = " ".join(str(error).split())
+            raise UserError(
+                f"{path / WEIGHTS} does not fit {model.config.model}. Has its code changed? {fault}"
+            ) from error
+        return model.eval()
+
+    def forward(self, *single: Tensor, **named: Tensor) -> Tensor:
+        inputs = dict(zip(self.config.inputs, single, strict=False)) | named
+        ready = {name: self._prepare(name, inputs[name]) for name in self.config.inputs}
+        outputs = self.network(**ready) if len(ready) > 1 else self.network(*ready.values())
+        outputs = self._as_expected(outputs, len(next(iter(ready.values()))))
+        if scaling := self.scaled.get(LABELS):
+            return outputs * scaling.spread + scaling.mean
+        return outputs
+
+    def _prepare(self, name: str, values: Tensor) -> Tensor:
+        if self.config.inputs[name].is_integer:
+            return values.long()
+        return (self.scaled[name](values) if name in self.scaled else values).to(self.dtype)
+
+    def _as_expected(self, outputs: object, rows: int) -> Tensor:
+        """Axes of length 1 do not matter, a mask may have any size, and one logit serves for two classes."""
+        target = self.config.target
+        if not isinstance(outputs, Tensor):
+            raise UserError(f"--model {self.config.model} must return one tensor, not a {type(outputs).__name__}.")
+        logits, sizes = outputs.float(), _long_axes(outputs.shape[1:])
+        mask_axes = len(_long_axes(target.shape)) if target.objective == "mask" else 0
+        if outputs.shape[:1] == (rows,):
+            if target.objective == "regression":
+                if math.prod(sizes) == math.prod(target.shape):
+                    return logits.reshape(rows, *target.shape)
+            elif len(sizes) == mask_axes + 1 and sizes[0] == len(target.values):
+                return logits.reshape(rows, *sizes)
+            elif len(sizes) == mask_axes and len(target.values) == 2:
+                return torch.stack([torch.zeros_like(logits), logits], dim=1).reshape(rows, 2, *sizes)
+        raise UserError(
+            f"--model {self.config.model} returns the shape {tuple(outputs.shape)} for {rows} rows, but these labels "
+            f"need {(rows, *target.output_shape)}."
+        )
+
+
+def _long_axes(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def _read_config(path: Path) -> ModelConfig:
+    stored = read_config(path)
+    if stored.get("kind") != "feature model":
+        raise UserError(f"{path.parent} is not a feature model. Give the folder model of a run on features.")
+    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}. Upgrade shardtune.")
+    try:
+        return ModelConfig.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise UserError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Export the model again.") from error
