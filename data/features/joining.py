@@ -1,10 +1,10 @@
 """Puts the rows of several sources in one order, by their keys."""
 
 import logging
-import os
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import takewhile
 
 from shardtune.configs.errors import UserError
 from shardtune.data.features.arrays import Source
@@ -62,7 +62,12 @@ def _unique_keys(source: Source) -> list[str]:
 
 def _loosened(keys: list[str]) -> list[str]:
     """Without what all of them start and end with, or leading zeros: img_007.npy, mask_007 and 7 are one key."""
-    backwards = [key[::-1] for key in keys]
-    start = len(re.sub(r"[^\W_]*$", "", os.path.commonprefix(keys)))
-    end = len(re.sub(r"[^\W_]*$", "", os.path.commonprefix(backwards)))
-    return [re.sub(r"(?<!\d)0+(?=\d)", "", key[start : len(key) - end]) for key in keys]
+    words = [tuple(word.lstrip("0") for word in re.findall(r"\d+|[^\W\d_]+", key)) for key in keys]
+    start, end = _common_start(words), _common_start([each[::-1] for each in words])
+    return [" ".join(each[start : len(each) - end]) for each in words]
+
+
+def _common_start(words: list[tuple[str, ...]]) -> int:
+    """How many words they all start with. A number ends the count, since it may be what tells two sets apart."""
+    pairs = zip(min(words), max(words), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1] and pair[0].isalpha(), pairs)))

@@ -97,7 +97,7 @@ def import_function(reference: str, flag: str) -> Callable[..., Any]:
         function: object = pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:
         raise UserError(
-            f"{flag} {reference} cannot be imported: {first_line(error)}. It must be installed or lie under {Path.cwd()}."
+            f"{flag} {reference} cannot be imported: {first_line(error)}. Install it, or put it in {Path.cwd()}."
         ) from error
     if not callable(function):
         raise UserError(f"{flag} {reference} is not a function or a class.")

@@ -108,10 +108,11 @@ class FeaturesTask(Task):
         count, size = len(shards.starts) - 1, sum(rows.nbytes for rows in shards.arrays.values())
         forms = ", ".join(f"{name} {rows.dtype} {rows.shape[1:]}" for name, rows in shards.arrays.items())
         names = f" ({', '.join(target.classes[:12])}{', ...' * (len(target.classes) > 12)})"
+        classes = f", of which there are {len(target.classes):,}{names}" if target.classes else ""
         lines = [
             f"Data: {len(shards):,} rows in {count:,} shard{'s' * (count > 1)}, {in_units(size)} ({forms}): "
             f"{self.data.train.split.sizes().sum():,} train, {len(self.val or ()):,} validation",
-            f"Objective: {target.objective}{f', of which there are {len(target.classes):,}{names}' * bool(target.classes)}"
+            f"Objective: {target.objective}{classes}"
             f"{'' if self.settings.objective else '; told from the labels, and --objective changes it'}",
         ]
         if resampled:
