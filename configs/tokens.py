@@ -1,12 +1,22 @@
 """Token shards: making them, and training on them."""
 
+from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from shardtune.configs.base import FullPath, Settings
 
 SHARD_SIZE = 100_000_000
+
+
+def _locate(name: str) -> str:
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if name and folder.is_dir() else name
+
+
+TokenizerName = Annotated[str, AfterValidator(_locate)]
+"""A hub name, or a folder as a full path."""
 
 
 class TextSettings(Settings):
@@ -38,7 +48,7 @@ class ShardingSettings(Settings):
         description="Text, JSON Lines, CSV or Parquet files, folders or patterns; or hf:NAME to stream a data set.",
     )
     output_dir: FullPath = Field(description="The folder for the shards.")
-    tokenizer: str = Field("gpt2", description="A Hugging Face hub name or a folder.")
+    tokenizer: TokenizerName = Field("gpt2", description="A Hugging Face hub name or a folder.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the tokenizer.")
     name: str | None = Field(
         None, pattern=r"^\w[\w.+-]*$", description="What the shards' names begin with. Default: the name of the data."

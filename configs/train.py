@@ -9,7 +9,7 @@ from shardtune.configs.base import FullPath, Paths, Settings, Words
 from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
-from shardtune.configs.tokens import TokenSettings
+from shardtune.configs.tokens import TokenizerName, TokenSettings
 
 FORMAT_VERSION = 1
 
@@ -23,7 +23,7 @@ class ModelSettings(Settings):
         "", description="A Hugging Face hub name or a folder; for features mlp, transformer or package.module:factory."
     )
     from_scratch: bool = Field(False, description="Take only the model's config, and start from random weights.")
-    tokenizer: str | None = Field(None, description="A hub name or a folder. Default: the model's.")
+    tokenizer: TokenizerName | None = Field(None, description="A hub name or a folder. Default: the model's.")
     dropout: float = Field(0.0, ge=0, lt=1, description="The rate of every dropout in the model.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
@@ -32,12 +32,6 @@ class ModelSettings(Settings):
     def _locate_folder(cls, model: str) -> str:
         folder = Path(model).expanduser()
         return str(folder.absolute()) if model and (folder / "config.json").is_file() else model
-
-    @field_validator("tokenizer")
-    @classmethod
-    def _locate_tokenizer(cls, name: str | None) -> str | None:
-        folder = Path(name or "").expanduser()
-        return str(folder.absolute()) if name and folder.is_dir() else name
 
 
 class LoraSettings(Settings):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,8 @@ from shardtune.configs.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
 
 
 @contextmanager
@@ -31,12 +34,13 @@ def loading(what: str, name: str) -> Iterator[None]:
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
+    missing = UserError(f"{name} has no tokenizer files. Save a tokenizer there, or name one with --tokenizer.")
+    if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(path.name) for path in Path(name).iterdir()):
+        raise missing
     with loading("tokenizer of", name):
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers makes of a folder with no tokenizer
-        raise UserError(
-            f"{name} has no tokenizer files. Save a tokenizer into that folder, or name one with --tokenizer."
-        )
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers may make of a config alone
+        raise missing
     return tokenizer
 
 
