@@ -55,6 +55,8 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
     with open_text(path) as file:
         wrapped = is_record is not None and _is_wrapper(Scanner(file), is_record)
         file.seek(0)
+        in_lists = is_record is not None and _opens_with_record_list(Scanner(file), is_record)
+        file.seek(0)
         scanner = Scanner(file)
 
         def record() -> Record:
@@ -65,7 +67,7 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
                 raise UserError(f"{place}: {error}. Mend or remove the record.") from error
 
         while scanner.peek():
-            if scanner.take("["):
+            if not in_lists and scanner.take("["):
                 yield from (record() for _ in scanner.members("]"))
             elif is_record and wrapped and scanner.take("{"):
                 try:
@@ -81,6 +83,13 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
                 else:
                     yield found
             scanner.take(",")
+
+
+def _opens_with_record_list(scanner: Scanner, is_record: IsRecord) -> bool:
+    """Whether the file's first array is itself a record, as a list of messages is."""
+    with suppress(BadValueError):
+        return scanner.take("[") and is_record([scanner.value()])
+    return False
 
 
 def _is_wrapper(scanner: Scanner, is_record: IsRecord) -> bool:

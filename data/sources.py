@@ -7,10 +7,23 @@ from pathlib import Path
 
 from shardtune.configs.errors import UserError
 
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e|notice|_success)(\.\w+)?|dataset_infos?\.json|.*\.(md|py|sh)", re.I)
+
 
 def expand(paths: Iterable[Path]) -> list[Path]:
     """Each path's files. Those of a folder or a pattern come in natural order, without the hidden ones."""
     return [file for path in paths for file in _files_of(path)]
+
+
+def record_files(paths: Iterable[Path]) -> list[Path]:
+    """As `expand`, without the notes and licences that lie beside the data in a folder."""
+    files = []
+    for path in paths:
+        found = [file for file in _files_of(path) if not (path.is_dir() and _ABOUT_DATA.fullmatch(file.name))]
+        if not found:
+            raise UserError(f"The folder {path} holds no data files.")
+        files += found
+    return files
 
 
 def natural_order(path: Path) -> list[tuple[int, str]]:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from shardtune.configs.errors import UserError
@@ -32,7 +33,7 @@ class DialogueTask(LanguageTask):
         self.stop_ids = [self.template.end_of_turn_id, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
-        self.counts, self.fingerprint = prepared.counts, prepared.fingerprint
+        self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.fingerprint
         if self.counts.highest_id >= self.vocab_size:
             raise UserError(
                 f"The tokenizer of {settings.model} gives the id {self.counts.highest_id}, but the model has only "
@@ -71,16 +72,33 @@ class DialogueTask(LanguageTask):
             f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > _SAMPLES_TO_MEASURE)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
+        return figures, [*lines, *self._notes()]
+
+    def _notes(self) -> Iterator[str]:
+        """Where the data is not used as its owner may expect."""
+        counts, settings = self.counts, self.settings
+        if counts.first_fault:
+            yield f"The first bad record: {counts.first_fault}"
+        if counts.conversations_in_both:
+            yield f"{counts.conversations_in_both:,} conversations are in --val_data and --data, flattering val/loss."
         if counts.items_without_target:
-            lines.append(
+            yield (
                 f"In {counts.items_without_target:,} items no speaker of the context is known to be the target. "
                 "--target_speaker names one."
             )
-        if self.settings.target_speaker and not counts.target_turns:
-            lines.append(f"--target_speaker {self.settings.target_speaker} speaks in no context. Is it spelled right?")
-        if counts.derivable - counts.derived >= counts.items:
-            lines.append(f"Hint: --extractor expanded would give up to {counts.items + counts.derivable:,} samples.")
-        return figures, lines
+        if settings.target_speaker and not counts.target_turns:
+            yield f"--target_speaker {settings.target_speaker} speaks in no context. Is it spelled right?"
+        if settings.ablation.use_history and not counts.samples_with_history:
+            yield "No sample has any history: no person has an earlier answer in another conversation."
+        if settings.ablation.use_profile and not settings.ablation.use_context and not counts.samples_with_profile:
+            yield f"No sample has a profile, which --ablation_config {settings.ablation_config} relies on."
+        if counts.derivable_from_messages and not counts.derived:
+            yield (
+                f"Hint: only the last reply of each conversation is trained, and {counts.derivable_from_messages:,} "
+                "earlier assistant replies are not. --extractor expanded trains on all of them."
+            )
+        elif counts.derivable - counts.derived >= counts.items:
+            yield f"Hint: --extractor expanded would give up to {counts.items + counts.derivable:,} samples."
 
     def _tokens_computed(self, world_size: int) -> int:
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""
@@ -110,6 +128,10 @@ class DialogueTask(LanguageTask):
             log.warning("Training on padded batches, without packing or shared prefixes: %s.", obstacle)
             for examples in filter(None, (self.train, self.val)):
                 examples.packing = "rows"
+
+    def describe_model(self, folder: Path) -> None:
+        super().describe_model(folder)
+        self.prompting.save(folder)
 
     def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations

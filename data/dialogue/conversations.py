@@ -1,58 +1,84 @@
 """Which items belong together, and which of those groups are held out for validation."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.items import Item, Turn
 from shardtune.data.order import shuffled
 
+Numbers = NDArray[np.int64]
 
-def running_digests(start: str, texts: Iterable[str]) -> Iterator[bytes]:
+_OPENINGS_AT_ONCE = 1 << 18
+
+
+def digest(text: str) -> int:
+    return next(running_digests("", [text]))
+
+
+def running_digests(start: str, texts: Iterable[str]) -> Iterator[int]:
     """A digest of the first text, of the first two, and so on: all prefixes are compared in linear time."""
-    digest = hashlib.blake2b(start.encode(), digest_size=16).digest()
+    state = hashlib.blake2b(start.encode(errors="replace") + b"\xff", digest_size=8)
     for text in texts:
-        digest = hashlib.blake2b(digest + text.encode(), digest_size=16).digest()
-        yield digest
+        state.update(text.encode(errors="replace") + b"\xff")  # a byte that UTF-8 never holds
+        yield int.from_bytes(state.digest(), signed=True)
 
 
-def number_conversations(items: Sequence[Item]) -> list[int]:
-    """Each item's conversation, numbered from 0 in order of appearance.
+def words_of(turn: Turn) -> str:
+    return turn.text.strip() + (repr([(call.name, call.arguments) for call in turn.calls]) if turn.calls else "")
 
-    Items are one conversation when they share an id, or when one's whole dialogue, of two turns or more, opens the
-    other's under the same person.
-    """
-    parent = list(range(len(items)))
 
-    def root(index: int) -> int:
-        while parent[index] != index:
-            parent[index] = parent[parent[index]]
-            index = parent[index]
-        return index
+class Conversations:
+    """Items are one conversation when they share an id, or when one's whole dialogue, of two turns or more, opens
+    the other's under the same person."""
 
-    by_id: dict[str, int] = {}
-    by_dialogue: dict[bytes, int] = {}
-    for index, item in enumerate(items):
-        if item.conversation_id is not None:
-            parent[index] = by_id.setdefault(item.conversation_id, index)
-        if item.context:
-            by_dialogue.setdefault(_openings(item)[-1], index)
-    for index, item in enumerate(items):
-        for opening in by_dialogue.keys() & _openings(item):
-            parent[root(index)] = root(by_dialogue[opening])
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self.openings = scratch
+        """Pairs of an item and the digest of one of its openings. There is one for each turn, so they stay on disk."""
+        self.ids, self.dialogues = array("q"), array("q")  # 0 for none
 
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(root(index), len(numbers)) for index in range(len(items))]
+    def add(self, item: Item) -> None:
+        texts = [*map(words_of, item.context), item.prefix + words_of(item.reply)]
+        openings = list(running_digests(item.person.key, texts))[1:]
+        index = len(self.ids)
+        self.openings.write(array("q", [number for opening in openings for number in (index, opening)]))
+        self.dialogues.append(openings[-1] if openings else 0)
+        self.ids.append(digest(item.conversation_id) if item.conversation_id else 0)
+
+    def numbers(self) -> Numbers:
+        """Each item's conversation, numbered from 0 in order of appearance."""
+        parent = array("q", range(len(self.ids)))
+
+        def root(index: int) -> int:
+            while parent[index] != index:
+                parent[index] = parent[parent[index]]
+                index = parent[index]
+            return index
+
+        for left, right in self._links():
+            first, second = sorted((root(left), root(right)))
+            parent[second] = first
+        return np.unique(np.fromiter(map(root, range(len(parent))), np.int64), return_inverse=True)[1]
+
+    def _links(self) -> Iterator[tuple[int, int]]:
+        ids = np.asarray(self.ids)
+        _, firsts, groups = np.unique(ids, return_index=True, return_inverse=True)
+        yield from ((int(index), int(firsts[groups[index]])) for index in np.flatnonzero(ids))
+
+        dialogues, firsts = np.unique(np.asarray(self.dialogues), return_index=True)
+        self.openings.seek(0)
+        while block := self.openings.read(16 * _OPENINGS_AT_ONCE):
+            items, openings = np.frombuffer(block, np.int64).reshape(-1, 2).T
+            found = dialogues.searchsorted(openings) % len(dialogues)
+            linked = (dialogues[found] == openings) & (firsts[found] != items)
+            yield from zip(items[linked].tolist(), firsts[found[linked]].tolist(), strict=True)
 
 
 def hold_out(conversations: int, ratio: float, seed: int) -> NDArray[np.bool_]:
     """Whether each conversation is for validation. Each side gets at least one, if there are two."""
     count = min(max(1, round(conversations * ratio)), conversations - 1) if ratio else 0
     return shuffled(np.arange(conversations), conversations, seed, "split") < count
-
-
-def _openings(item: Item) -> list[bytes]:
-    texts = [*(turn.text for turn in item.context), item.prefix + item.continuation]
-    return list(running_digests(item.person.key, (text.strip() for text in texts)))

@@ -1,35 +1,69 @@
-"""The one type that every dialogue file is read into."""
+"""The one type that every dialogue file is read into. Its parts are tuples, because a large file has millions."""
 
-from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Role = Literal["user", "assistant", "tool", "system"]
 
 
-@dataclass(frozen=True, slots=True)
-class Turn:
-    speaker: str
+class ToolCall(NamedTuple):
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
+class Turn(NamedTuple):
+    role: Role
+    """The target, whom the model learns to be, is the assistant."""
     text: str
-    by_target: bool
-    """Whether it is spoken by the one whom the model learns to be."""
+    speaker: str = ""
+    trained: bool = True
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""
+    """The call that a tool's turn answers."""
+
+    @property
+    def is_blank(self) -> bool:
+        return not (self.text.strip() or self.calls)
 
 
-@dataclass(frozen=True, slots=True)
-class Person:
+class Person(NamedTuple):
     """The target, as far as the data describes them."""
 
     key: str = ""
+    name: str = ""
     profile: str = ""
     task: str = ""
+    """The task's description, or a conversation's system text."""
+    tools: str = ""
+    """A JSON list of the tools that they may call."""
+    history: tuple[str, ...] = ()
+
+    @property
+    def identity(self) -> str:
+        """Whose history it is. All items that name no one are one person's."""
+        return self.key or self.name.casefold()
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
+class Item(NamedTuple):
     """A context, and what the target said next. A sample is an item too."""
 
     context: tuple[Turn, ...]
-    continuation: str
+    reply: Turn
     prefix: str = ""
     """The start of the target's turn, which the model is shown and not trained on."""
     person: Person = Person()
-    conversation_id: str | None = None
+    conversation_id: str = ""
+    timestamp: str = ""
     target_known: bool = True
+    from_messages: bool = False
+    """Whether its file gives roles. People expect every reply in such a file to be learnt."""
+    has_tail: bool = False
+    """Whether turns after the last trained reply were left out."""
     place: str = ""
     """Where its record stands, for messages."""
+
+    @property
+    def answer(self) -> str:
+        return (self.prefix + self.reply.text).strip() if self.reply.text.strip() else ""

@@ -1,47 +1,41 @@
 """Dialogue files -> tokenised samples in the cache, with an account of every item."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, Field
-
-from shardtune.configs.dialogue import SampleSettings
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.cache import cached, content_digest
-from shardtune.data.dialogue.conversations import hold_out, number_conversations
-from shardtune.data.dialogue.extractors import earlier_replies, extract
-from shardtune.data.dialogue.items import Item
-from shardtune.data.dialogue.readers import read_items
-from shardtune.data.dialogue.rendering import Renderer
+from shardtune.data.dialogue.corpus import Corpus, Counts
+from shardtune.data.dialogue.extractors import Extracted
+from shardtune.data.dialogue.history import History
+from shardtune.data.dialogue.items import Person
+from shardtune.data.dialogue.prompting import Persona, Prompting
+from shardtune.data.dialogue.rendering import RefusedError, Rendered, Renderer
 from shardtune.data.dialogue.samples import Samples, SampleWriter
 from shardtune.data.dialogue.template import ChatTemplate
 from shardtune.data.progress import progress
+from shardtune.data.sources import record_files
 from shardtune.data.tokenizer import tokenizer_digest
 
 RENDERING_VERSION = 1
 """Raise this with any change to the ids that the same data and settings give, so that caches are built anew."""
 
+_DECIDING = {"extractor", "columns", "skip_bad_records", "target_speaker", "max_samples_per_user"}
+"""The settings that change the samples and are not part of `Prompting`."""
+
 _SAMPLES_AT_ONCE = 256
-
-
-class Counts(BaseModel):
-    """items + derived = samples kept + samples dropped."""
-
-    items: int = 0
-    conversations: int = 0
-    derived: int = 0
-    derivable: int = 0
-    """What `derived` is under the expanded extractor."""
-    items_without_target: int = 0
-    target_turns: int = 0
-    dropped: Counter[str] = Field(default_factory=Counter)
-    truncated: Counter[str] = Field(default_factory=Counter)
-    highest_id: int = 0
+_PERSONS_DESCRIBED = 8
+_MENDS = {
+    "too_long": "Raise --max_length.",
+    "context_ends_with_target": 'The target is the one who says the continuation; in items, that is the source "user". '
+    "--target_speaker names another.",
+}
 
 
 @dataclass(frozen=True)
@@ -49,82 +43,120 @@ class Prepared:
     train: Samples
     val: Samples
     counts: Counts
+    prompting: Prompting
     fingerprint: str
 
 
 def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepared:
+    data, val_data = record_files(settings.data), record_files(settings.val_data)
+    prompting = Prompting.of(settings)
     key = {
         "rendering": RENDERING_VERSION,
-        "data": [content_digest(path) for path in settings.data],
-        "val_data": [content_digest(path) for path in settings.val_data],
-        "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not settings.val_data else None,
+        "data": [content_digest(path) for path in data],
+        "val_data": [content_digest(path) for path in val_data],
+        "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
         "tokenizer": tokenizer_digest(template.tokenizer),
         "template": template.tokenizer.chat_template,
-        "settings": settings.model_dump(include=set(SampleSettings.__annotations__) - {"chat_template"}),
+        "prompting": prompting.model_dump(mode="json"),
+        "history": settings.max_history if settings.ablation.use_history else None,
+        "settings": settings.model_dump(include=_DECIDING),
     }
-    entry = cached(
-        settings.cache_dir,
-        settings.data[0].stem,
-        settings.max_length,
-        settings.max_samples,
-        key,
-        build=lambda folder: _build(folder, settings, template).model_dump(),
-    )
+
+    def build(folder: Path) -> dict[str, Any]:
+        with ExitStack() as files:
+            builder = _Builder(Corpus(settings, data, val_data, folder, files), Renderer(template, prompting))
+            for split, paths in (("train", data), ("val", val_data)):
+                if not builder.write(split, SampleWriter(folder, split, files)) and paths:
+                    raise _nothing_usable(paths, builder.counts)
+        persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
+        return {"counts": builder.counts.model_dump(), "persons": persons}
+
+    entry = cached(settings.cache_dir, data[0].stem, settings.max_length, settings.max_samples, key, build)
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
-    return Prepared(train, val, Counts.model_validate(entry.facts), entry.fingerprint)
+    prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
+    return Prepared(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry.fingerprint)
 
 
-def _build(folder: Path, settings: TrainSettings, template: ChatTemplate) -> Counts:
-    renderer = Renderer(template, settings.max_length, settings.max_context_turns)
-    counts = Counts()
-    for split, (items, conversations) in _split(settings).items():
-        counts.items += len(items)
-        counts.conversations += len(set(conversations))
-        counts.derivable += sum(len(earlier_replies(item)) for item in items)
-        counts.items_without_target += sum(not item.target_known for item in items)
-        counts.target_turns += sum(turn.by_target for item in items for turn in item.context)
+class _Builder:
+    def __init__(self, corpus: Corpus, renderer: Renderer) -> None:
+        self.corpus, self.renderer = corpus, renderer
+        self.settings, self.counts = corpus.settings, corpus.counts
+        self.personas: dict[Person, Persona] = {}
 
-        expanded = settings.extractor == "expanded"
-        samples = extract(items, conversations, expanded, counts.dropped)
-        with ExitStack() as files, progress(f"tokenising {split}", unit=" samples") as bar:
-            writer = SampleWriter(folder, split, files)
-            limit = settings.max_samples or float("inf")
-            while chunk := list(islice(samples, int(min(_SAMPLES_AT_ONCE, limit - writer.samples)))):
-                for (conversation, _), rendered in zip(chunk, renderer.render([s for _, s in chunk]), strict=True):
-                    if rendered is None:
-                        counts.dropped["too_long"] += 1
-                    else:
-                        writer.add(rendered.prompt, rendered.target, conversation)
-                        counts.truncated.update(rendered.cuts)
+    def write(self, split: str, writer: SampleWriter) -> int:
+        """Tokenise a split, and return its number of samples."""
+        settings, counts, history = self.settings, self.counts, self.corpus.history(split)
+        kept = Counter[str]()
+
+        def is_wanted(extracted: Extracted) -> bool:
+            if writer.samples == settings.max_samples:
+                counts.dropped["over_max_samples"] += 1
+            elif kept[extracted.sample.person.identity] == settings.max_samples_per_user:
+                counts.dropped["over_max_samples_per_user"] += 1
+            else:
+                return True
+            return False
+
+        samples = filter(is_wanted, self.corpus.samples(split))
+        with progress(f"tokenising {split}", unit=" samples") as bar:
+            while chunk := [_with_history(each, history) for each in islice(samples, _SAMPLES_AT_ONCE)]:
+                for extracted, rendered in self._rendered(chunk):
+                    if not is_wanted(extracted):  # a limit may have been reached within the chunk
+                        continue
+                    person = extracted.sample.person
+                    writer.add(rendered.prompt, rendered.target, int(self.corpus.conversations[extracted.origin]))
+                    kept.update([person.identity] if settings.max_samples_per_user else [])
+                    counts.truncated.update(rendered.cuts)
+                    counts.samples_with_profile += bool(person.profile)
+                    counts.samples_with_history += bool(person.history)
+                    if split == "train" and len(self.personas) < _PERSONS_DESCRIBED:
+                        self._describe(extracted, history)
                 bar.update(len(chunk))
-        counts.dropped.update("over_max_samples" for _ in samples)
-        counts.derived = counts.derivable if expanded else 0
         counts.highest_id = max(counts.highest_id, writer.highest_id)
-        if not writer.samples and (split == "train" or settings.val_data):
-            raise _nothing_usable(settings.data if split == "train" else settings.val_data, counts)
-    return counts
+        return writer.samples
+
+    def _rendered(self, chunk: Sequence[Extracted]) -> Iterator[tuple[Extracted, Rendered]]:
+        try:
+            results = self.renderer.render([extracted.sample for extracted in chunk])
+        except RefusedError as fault:
+            if len(chunk) == 1:
+                self.corpus.skip(fault)
+            else:  # one by one, the sample at fault shows
+                for extracted in chunk:
+                    yield from self._rendered([extracted])
+            return
+        for extracted, rendered in zip(chunk, results, strict=True):
+            if rendered is None:
+                self.counts.dropped["too_long"] += 1
+            else:
+                yield extracted, rendered
+
+    def _describe(self, extracted: Extracted, history: History | None) -> None:
+        person = extracted.sample.person._replace(history=())
+        if person not in self.personas:
+            shows_profile = self.settings.ablation.use_profile
+            self.personas[person] = Persona(
+                id=person.key if person.key not in (person.profile, extracted.sample.place) else "",
+                name=person.name,
+                profile=person.profile if shows_profile else "",
+                task=person.task,
+                tools=person.tools,
+                history=history.latest(extracted.origin) if history else (),
+            )
 
 
-def _split(settings: TrainSettings) -> dict[str, tuple[list[Item], list[int]]]:
-    """Each split's items, and the conversation of each."""
-    items = list(read_items(settings.data, settings.target_speaker))
-    conversations = number_conversations(items)
-    if settings.val_data:
-        val_items = list(read_items(settings.val_data, settings.target_speaker))
-        return {"train": (items, conversations), "val": (val_items, number_conversations(val_items))}
-    is_val = hold_out(len(set(conversations)), settings.val_ratio, settings.seed)
-    splits: dict[str, tuple[list[Item], list[int]]] = {"train": ([], []), "val": ([], [])}
-    for item, conversation in zip(items, conversations, strict=True):
-        split_items, split_conversations = splits["val" if is_val[conversation] else "train"]
-        split_items.append(item)
-        split_conversations.append(conversation)
-    return splits
+def _with_history(extracted: Extracted, history: History | None) -> Extracted:
+    if history is None:
+        return extracted
+    sample = extracted.sample
+    person = sample.person._replace(history=history.before(extracted.origin, sample.answer, extracted.derived))
+    return extracted._replace(sample=sample._replace(person=person))
 
 
 def _nothing_usable(paths: Sequence[Path], counts: Counts) -> UserError:
-    files = ", ".join(map(str, paths))
+    files = ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
     if not counts.dropped:
         return UserError(f"No usable sample in {files}: it holds no items.")
     reasons = ", ".join(f"{count} {reason}" for reason, count in counts.dropped.items())
-    mend = " Raise --max_length." if counts.dropped["too_long"] else ""
-    return UserError(f"No usable sample in {files}. Dropped: {reasons}.{mend}")
+    advice = [counts.first_fault, *(_MENDS.get(reason) for reason in counts.dropped)]
+    return UserError(" ".join([f"No usable sample in {files}. Dropped: {reasons}.", *filter(None, advice)]))

@@ -1,152 +1,142 @@
-"""Records -> items. A record is one item, or one person with all their items."""
+"""Records -> items. A format is the fields that mark it, and one function that reads it."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from shardtune.configs.errors import UserError, suggestion
+from shardtune.data.dialogue.fields import BadFieldError, Fields, folded_key, shown
+from shardtune.data.dialogue.items import Item, Turn
+from shardtune.data.dialogue.messages import item_of_turns, read_turns
+from shardtune.data.dialogue.people import read_item, read_person
+from shardtune.data.records import OnBad, Record, read_records, refuse
 
-from shardtune.configs.errors import UserError
-from shardtune.data.dialogue.items import Item, Person, Turn
-from shardtune.data.records import Record, read_records
-
-M = TypeVar("M", bound=BaseModel)
-
-
-def _as_text(value: Any) -> Any:
-    """Null is no text and a number is its digits. Half a surrogate pair, left of a cut emoji, becomes U+FFFD."""
-    if value is None:
-        return ""
-    if type(value) in (int, float):
-        return str(value)
-    if isinstance(value, str) and not value.isascii():
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return value
+_MESSAGES = ("messages", "conversations", "conversation")
+_COLLECTIONS = "task_behavior_collections"
+_FIELDS = (
+    *("context", "continuation", "continuation_prefix", "target_speaker", "source", "content"),
+    *("messages", "conversations", "role", "from", "value", "weight", "reasoning", "tool_calls", "tools"),
+    *("instruction", "input", "output", "response", "history", "prompt", "completion"),
+    *("system", "task", "conversation_id", "timestamp", "user_hash"),
+)
 
 
-Text = Annotated[str, BeforeValidator(_as_text)]
+def read_messages(record: Fields) -> Item:
+    return item_of_turns(record, read_turns(record.objects(record.require(*_MESSAGES))))
 
 
-class _Turn(BaseModel):
-    source: Text
-    content: Text
+def read_instruction(record: Fields) -> Item:
+    """Alpaca and Dolly."""
+    turns = []
+    for pair in record.members("history"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise record.fault("history", f"must hold pairs of a question and its answer, but holds {shown(pair)}")
+        said = Fields(dict(zip(("question", "answer"), pair, strict=True)), "history")
+        turns += [Turn("user", said.text("question")), Turn("assistant", said.text("answer"))]
+    asked = (record.text("instruction"), record.text(record.filled("input", "context")))
+    answer = record.text(record.require("output", "response", "completion"))
+    return item_of_turns(
+        record, [*turns, Turn("user", "\n\n".join(filter(str.strip, asked))), Turn("assistant", answer)]
+    )
 
 
-class _Item(BaseModel):
-    context: list[_Turn] | None
-    continuation: Text
-    continuation_prefix: Text = ""
-    target_speaker: Text = ""
-    conversation_id: Text = ""
+def read_completion(record: Fields) -> Item:
+    """Each side is text or a list of messages."""
+    messages = []
+    for name, role in (("prompt", "user"), (record.require("completion", "response", "output"), "assistant")):
+        has_roles = record.holds_nested(name, r"""\[\s*\{\s*['"](role|content)['"]""")
+        messages += record.objects(name) if has_roles else [Fields({"role": role, "content": record.text(name)})]
+    return item_of_turns(record, read_turns(messages))
 
 
-class _Personality(BaseModel):
-    structured: dict[str, Any] | None = None
-    unstructured: Text = ""
+class Reader:
+    def __init__(self, columns: Sequence[str] = (), target_speaker: str = "", on_bad: OnBad = refuse) -> None:
+        self.renames, self.target_speaker, self.on_bad = _renames(columns), target_speaker, on_bad
+        self.formats: dict[str, Callable[[Fields], Item]] = {
+            "continuation": lambda record: read_item(record, read_person(record), target_speaker),
+            **dict.fromkeys(_MESSAGES, read_messages),
+            "instruction": read_instruction,
+            "prompt": read_completion,
+        }
 
+    def items(self, paths: Sequence[Path]) -> Iterator[Item]:
+        for path in paths:
+            for record in read_records(path, self._is_record, self.on_bad):
+                try:
+                    yield from self._items_of(record)
+                except BadFieldError as fault:
+                    self.on_bad(UserError(f"{record.place}: {fault}"))
 
-class _User(BaseModel):
-    profile: dict[str, Any] | None = None
-    personality: _Personality | None = None
-
-
-class _Collection(BaseModel):
-    data: list[_Item] | None
-
-
-class _Task(BaseModel):
-    description: Text = ""
-    task_behavior_collections: list[_Collection] | None = None
-
-
-class _Person(BaseModel):
-    user_hash: Text = ""
-    user: _User | None = None
-    task: _Task | None = None
-
-
-def read_items(paths: Sequence[Path], target_speaker: str | None = None) -> Iterator[Item]:
-    for path in paths:
-        for record in read_records(path):
-            yield from _items_of(record, target_speaker or "")
-
-
-def _items_of(record: Record, target_speaker: str) -> Iterator[Item]:
-    if not isinstance(record.value, dict):
-        raise UserError(f"{record.place}: expected an object, found {json.dumps(record.value)[:40]}.")
-    owner = _validate(_Person, record)
-    user, task = owner.user or _User(), owner.task or _Task()
-    if task.task_behavior_collections is not None:
-        raw_items = [item for collection in task.task_behavior_collections for item in collection.data or ()]
-    elif record.value.keys() & {"context", "continuation"}:
-        raw_items = [_validate(_Item, record)]
-    else:
-        raise UserError(
-            f'{record.place}: expected "context" and "continuation", or "task.task_behavior_collections", '
-            f"but the keys are {', '.join(record.value) or 'none'}."
+    def _items_of(self, record: Record) -> Iterator[Item]:
+        fields = Fields(
+            {"messages": record.value} if isinstance(record.value, list) else record.value, "", self.renames
         )
+        if not _is_person(fields):
+            read = self._format(fields)
+            if read is None:
+                raise BadFieldError(
+                    f"no known format has the keys {fields.listed()}. Expected context and continuation, messages, "
+                    "conversations, instruction and output, or prompt and completion. --columns maps other names, "
+                    "as in --columns prompt=question completion=answer."
+                )
+            yield _placed(read(fields), fields, record.place)
+            return
 
-    profile = _describe(user)
-    person = Person(owner.user_hash or profile, profile, task.description.strip())
-    name = str((user.profile or {}).get("name") or "")
-    for raw in raw_items:
-        turns = raw.context or []
-        targets = _target_names([_folded(turn.source) for turn in turns], raw.target_speaker or target_speaker, name)
-        yield Item(
-            context=tuple(Turn(turn.source.strip(), turn.content, _folded(turn.source) in targets) for turn in turns),
-            continuation=raw.continuation,
-            prefix=raw.continuation_prefix,
-            person=person,
-            conversation_id=raw.conversation_id or None,
-            target_known=bool(targets),
-            place=record.place,
-        )
+        person = read_person(fields)
+        person = person._replace(key=person.key or record.place)
+        for collection in fields.object("task").objects(_COLLECTIONS):
+            for index, raw in enumerate(collection.members(collection.require("data"))):
+                try:  # a bad item does not cost the person's others
+                    item = Fields(raw, f"{collection.path}.data[{index}]", self.renames)
+                    yield _placed(read_item(item, person, self.target_speaker), item, record.place)
+                except BadFieldError as fault:
+                    self.on_bad(UserError(f"{record.place}: {fault}"))
 
+    def _format(self, record: Fields) -> Callable[[Fields], Item] | None:
+        """Of a record with the marks of several, the one that --columns names, else the first that is filled in."""
+        marks = [mark for mark in (*self.renames, *self.formats) if mark in self.formats and mark in record]
+        return self.formats[record.filled(*marks) or marks[0]] if marks else None
 
-def _target_names(speakers: Sequence[str], chosen: str, profile_name: str) -> set[str]:
-    """The sources under which the target speaks."""
-    if chosen:
-        return {_folded(chosen)}
-    if profile_name or "user" in speakers:
-        return {"user", _folded(profile_name or "user")}
-    if len(set(speakers)) == 2:
-        return set(speakers) - {speakers[-1]}
-    return set()
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _describe(user: _User) -> str:
-    personality = user.personality or _Personality()
-    sections = {
-        "Profile": list(_facts(user.profile)),
-        "Personality": [*_facts(personality.structured), *filter(None, [personality.unstructured.strip()])],
-    }
-    return "\n\n".join("\n".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
+    def _is_record(self, value: Any) -> bool:
+        """Strict enough to tell {"conversations": [a message]} from {"conversations": [a record]}."""
+        if isinstance(value, list):
+            first = value[0] if value and isinstance(value[0], dict) and not self._is_record(value[0]) else {}
+            return Fields(first, "", self.renames).filled("role", "from") is not None
+        if not isinstance(value, dict):
+            return False
+        fields = Fields(value, "", self.renames)
+        if self._format(fields) is read_messages:
+            members = fields.values[fields.require(*_MESSAGES)]
+            return not (isinstance(members, list) and members and self._is_record(members[0]))
+        return self._format(fields) is not None or _is_person(fields)
 
 
-def _facts(value: Any, path: str = "") -> Iterator[str]:
-    """A line `key: value` for each value that is there. Nested keys are joined with dots."""
-    if isinstance(value, dict):
-        for key, inner in value.items():
-            yield from _facts(inner, f"{path}.{key}" if path else key)
-    elif value not in (None, "", []):
-        parts = value if isinstance(value, list) else [value]
-        words = (part if isinstance(part, str) else json.dumps(part, ensure_ascii=False) for part in parts)
-        yield _as_text(f"{path}: {', '.join(words)}")
+def _renames(columns: Sequence[str]) -> dict[str, str]:
+    """Our names -> the file's. A pair that can only be meant the other way round is turned."""
+    renames = {}
+    for pair in columns:
+        ours, theirs = map(folded_key, pair.split("=", 1))
+        if ours not in _FIELDS and theirs in _FIELDS:
+            ours, theirs = theirs, ours
+        if ours not in _FIELDS:
+            raise UserError(f"--columns {pair}: {ours} is none of {', '.join(_FIELDS)}.{suggestion(ours, _FIELDS)}")
+        renames[ours] = theirs
+    return renames
 
 
-def _validate(shape: type[M], record: Record) -> M:
-    try:
-        return shape.model_validate(record.value)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        field = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in fault["loc"]).lstrip(".")
-        if fault["type"] == "missing":
-            raise UserError(f'{record.place}: "{field}" is missing.') from error
-        expected = {"string_type": "text", "list_type": "a list"}.get(fault["type"], "an object")
-        found = json.dumps(fault["input"])[:40]
-        raise UserError(f'{record.place}: "{field}" must be {expected}, but is {found}.') from error
+def _is_person(record: Fields) -> bool:
+    task = record.values.get("task")
+    if isinstance(task, str):
+        return _COLLECTIONS in task
+    return isinstance(task, dict) and _COLLECTIONS in record.object("task")
+
+
+def _placed(item: Item, fields: Fields, place: str) -> Item:
+    """With the fields that every format may have."""
+    key = item.person.key or fields.text(fields.filled("user_hash", "user_id")).strip()
+    return item._replace(
+        person=item.person._replace(key=key),
+        conversation_id=fields.text("conversation_id").strip(),
+        timestamp=fields.text("timestamp").strip(),
+        place=place,
+    )

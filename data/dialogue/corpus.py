@@ -1,0 +1,110 @@
+"""All items of a job, grouped into conversations and split. Their text stays on disk."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryFile
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.dialogue.conversations import Conversations, hold_out
+from shardtune.data.dialogue.extractors import Extracted, continuations, earlier_replies, expanded
+from shardtune.data.dialogue.history import History, Timelines
+from shardtune.data.dialogue.readers import Reader
+from shardtune.data.dialogue.spool import Spool
+from shardtune.data.progress import progress
+
+
+class Counts(BaseModel):
+    """items + derived = samples kept + samples dropped. A record that cannot be read counts as an item."""
+
+    items: int = 0
+    conversations: int = 0
+    conversations_in_both: int = 0
+    derived: int = 0
+    derivable: int = 0
+    """What `derived` is under the expanded extractor."""
+    derivable_from_messages: int = 0
+    items_without_target: int = 0
+    target_turns: int = 0
+    samples_with_profile: int = 0
+    samples_with_history: int = 0
+    dropped: Counter[str] = Field(default_factory=Counter)
+    truncated: Counter[str] = Field(default_factory=Counter)
+    first_fault: str = ""
+    highest_id: int = 0
+
+
+class Corpus:
+    def __init__(
+        self, settings: TrainSettings, data: Sequence[Path], val_data: Sequence[Path], folder: Path, files: ExitStack
+    ) -> None:
+        """Scratch files are made in `folder`, and go when `files` closes."""
+        self.settings, self.counts = settings, Counts()
+        self.items = Spool(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
+        self.timelines = Timelines() if settings.ablation.use_history else None
+        grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
+        self._read(data, grouping)
+        items_in_data = len(self.items)
+        self._read(val_data, grouping)
+
+        self.conversations = grouping.numbers()
+        self.counts.conversations = int(self.conversations.max(initial=-1)) + 1
+        if val_data:
+            is_val = np.arange(len(self.items)) >= items_in_data
+        else:
+            is_val = hold_out(self.counts.conversations, settings.val_ratio, settings.seed)[self.conversations]
+        self.splits = {"train": np.flatnonzero(~is_val), "val": np.flatnonzero(is_val)}
+        self.counts.conversations_in_both = len(np.intersect1d(self.conversations[is_val], self.conversations[~is_val]))
+        self.counts.derived = self.counts.derivable if settings.extractor == "expanded" else 0
+
+    def skip(self, fault: UserError) -> None:
+        """Count a bad record, if the settings allow that."""
+        if not self.settings.skip_bad_records:
+            raise UserError(f"{fault} (--skip_bad_records counts such records and goes on.)") from fault
+        self.counts.dropped["bad_record"] += 1
+        self.counts.first_fault = self.counts.first_fault or str(fault)
+
+    def samples(self, split: str) -> Iterator[Extracted]:
+        if self.settings.extractor == "expanded":
+            return expanded(self.items, self.splits[split], self.conversations, self.counts.dropped)
+        return continuations(self.items, self.splits[split], self.counts.dropped)
+
+    def history(self, split: str) -> History | None:
+        if self.timelines is None:
+            return None
+        shown = self.splits["train"] if split == "train" else np.arange(len(self.items))
+        return History(
+            self.timelines, self.conversations, shown, lambda index: self.items[index].answer, self.settings.max_history
+        )
+
+    def _read(self, paths: Sequence[Path], grouping: Conversations) -> None:
+        counts = self.counts
+
+        def skip_item(fault: UserError) -> None:
+            self.skip(fault)
+            counts.items += 1
+
+        reader = Reader(self.settings.columns, self.settings.target_speaker or "", skip_item)
+        with progress("reading", unit=" items") as bar:
+            for item in reader.items(paths):
+                try:
+                    if self.timelines:
+                        self.timelines.add(item)
+                except UserError as fault:
+                    skip_item(fault)
+                    continue
+                self.items.add(item)
+                grouping.add(item)
+                replies = len(earlier_replies(item))
+                counts.items += 1
+                counts.derivable += replies
+                counts.derivable_from_messages += replies * item.from_messages
+                counts.items_without_target += not item.target_known
+                counts.target_turns += sum(turn.role == "assistant" for turn in item.context)
+                counts.truncated.update(["after_last_reply"] * item.has_tail)
+                bar.update()

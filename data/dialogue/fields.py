@@ -1,0 +1,124 @@
+"""The fields of a record, read as people write them: in any letter case, with numbers for text and null for none."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Mapping
+from datetime import date
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from shardtune.configs.errors import UserError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class BadFieldError(UserError):
+    """The message names the field. Whoever catches it knows the record."""
+
+
+class Fields:
+    __slots__ = ("path", "renames", "values")
+
+    def __init__(self, value: Any, path: str = "", renames: Mapping[str, str] | None = None) -> None:
+        """`renames` maps our names to the file's."""
+        if not isinstance(value, dict):
+            what = f'"{path}"' if path else "a record"
+            raise BadFieldError(f"{what} must be an object, but is {shown(value)}.")
+        self.values = {folded_key(key): inner for key, inner in value.items()}
+        self.path, self.renames = path, renames
+        if renames:
+            renamed = {ours: self.values[theirs] for ours, theirs in renames.items() if theirs in self.values}
+            self.values |= renamed
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.values
+
+    def filled(self, *names: str) -> str | None:
+        """The first of these fields that holds something. A table has all its columns in every row."""
+        for name in names:
+            if ((value := self.values.get(name)) or value == 0) and not is_null(value):
+                return name
+        return None
+
+    def require(self, *names: str) -> str:
+        """The one of these spellings that the record uses."""
+        name = self.filled(*names) or next((name for name in names if name in self.values), None)
+        if name is None:
+            raise self.fault(names[0], f"is missing. The keys are: {self.listed()}")
+        return name
+
+    def listed(self) -> str:
+        return ", ".join(self.values)[:200] or "none"
+
+    def text(self, name: str | None) -> str:
+        value = self.values.get(name or "")
+        if isinstance(value, str):
+            return mended(value)
+        if is_null(value):
+            return ""
+        if isinstance(value, int | float | Decimal | date) and not isinstance(value, bool):
+            return str(value)
+        raise self.fault(name, f"must be text, but is {shown(value)}")
+
+    def nested(self, name: str | None) -> Any:
+        """A list or an object, which a table's cell holds as JSON, or as Python prints it."""
+        value = self.values.get(name or "")
+        if not isinstance(value, str):
+            return None if is_null(value) else value
+        for parse in (json.loads, ast.literal_eval):
+            try:
+                return parse(value.strip() or "null")
+            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                continue
+        raise self.fault(name, f"must be a list or an object, or the JSON of one, but is {shown(value)}")
+
+    def holds_nested(self, name: str, opening: str = r"\[\s*(\{\s*['\"]|\]\s*$)") -> bool:
+        """For a field that may also be plain text."""
+        value = self.values.get(name)
+        return isinstance(value, list | dict) or (isinstance(value, str) and bool(re.match(opening, value)))
+
+    def object(self, name: str) -> "Fields":
+        return Fields(self.nested(name) or {}, self.path_of(name), self.renames)
+
+    def members(self, name: str | None) -> list[Any]:
+        members = self.nested(name) or []
+        if not isinstance(members, list):
+            raise self.fault(name, f"must be a list, but is {shown(members)}")
+        return members
+
+    def objects(self, name: str | None) -> list["Fields"]:
+        path = self.path_of(name)
+        return [Fields(member, f"{path}[{index}]", self.renames) for index, member in enumerate(self.members(name))]
+
+    def path_of(self, name: str | None) -> str:
+        return f"{self.path}.{name}" if self.path else str(name)
+
+    def fault(self, name: str | None, cause: str) -> BadFieldError:
+        return BadFieldError(f'"{self.path_of(name)}" {cause}.')
+
+
+@lru_cache(maxsize=1024)
+def folded_key(key: object) -> str:
+    """`Target Speaker`, `target-speaker` and `targetSpeaker` are all `target_speaker`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])|(?<=[a-z])(?=ID)", "_", str(key).strip()).casefold()
+
+
+def mended(text: str) -> str:
+    """Half a surrogate pair, left of a cut emoji, becomes U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def as_json(value: Any) -> str:
+    return mended(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def shown(value: Any) -> str:
+    return as_json(value)[:40]
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes NaN for a missing value."""
+    return value is None or (isinstance(value, float) and math.isnan(value))

@@ -1,0 +1,94 @@
+"""A person's earlier answers, for prompts that show them."""
+
+import math
+import re
+from array import array
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import lru_cache
+from itertools import islice
+
+import numpy as np
+
+from shardtune.configs.errors import UserError
+from shardtune.data.dialogue.conversations import Numbers, digest
+from shardtune.data.dialogue.items import Item
+
+_RATING_CHARS = 3
+_YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
+_LATEST_SECONDS = 1e11  # the year 5138: a larger count is in thousandths
+
+
+class Timelines:
+    """Each person's items in order of time. Those without a timestamp form a line of their own, in file order,
+    because nothing says whether they came before the others."""
+
+    def __init__(self) -> None:
+        self.lines, self.times = array("q"), array("d")
+
+    def add(self, item: Item) -> None:
+        time = _seconds(item) if item.timestamp else 0.0
+        self.lines.append(digest(f"{bool(item.timestamp)} {item.person.identity}"))
+        self.times.append(time)
+
+
+class History:
+    """Answers from the `shown` items only, which for training prompts are the training items."""
+
+    def __init__(
+        self, timelines: Timelines, conversations: Numbers, shown: Numbers, answer_of: Callable[[int], str], most: int
+    ) -> None:
+        lines = np.asarray(timelines.lines)[shown]
+        order = np.lexsort((np.asarray(timelines.times)[shown], lines))
+        self.items, lines = shown[order], lines[order]
+        self.places = np.empty(len(conversations), np.int64)
+        self.places[self.items] = np.arange(len(shown))
+        self.line_starts = lines.searchsorted(lines)
+        self.line_stops = lines.searchsorted(lines, side="right")
+        self.conversations = conversations[self.items]
+        keys = self.line_starts * len(conversations) + self.conversations
+        _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+        self.conversation_starts = firsts[groups]
+        # Where each stretch of one conversation's items starts, so that a long one is passed in a single step.
+        self.run_starts = np.maximum.accumulate(np.where(np.diff(keys, prepend=-1), np.arange(len(keys)), 0))
+        self.answer_of, self.most = lru_cache(maxsize=4096)(answer_of), most
+
+    def before(self, index: int, own_answer: str, derived: bool) -> tuple[str, ...]:
+        """For a sample of item `index`. A derived one has no time of its own, so its conversation's start counts."""
+        place = self.places[index]
+        stop = self.conversation_starts[place] if derived else place
+        answers = self._latest_first(self.line_starts[place], stop, self.conversations[place])
+        # A bare rating stays, since a history that never held the right one would give it away.
+        allowed = (answer for answer in answers if answer != own_answer or len(answer) <= _RATING_CHARS)
+        return tuple(islice(allowed, self.most))[::-1]
+
+    def latest(self, index: int) -> tuple[str, ...]:
+        """For a new conversation with the person of item `index`."""
+        place = self.places[index]
+        return tuple(islice(self._latest_first(self.line_starts[place], self.line_stops[place], -1), self.most))[::-1]
+
+    def _latest_first(self, start: int, stop: int, left_out: int) -> Iterator[str]:
+        while stop > start:
+            stop -= 1
+            if self.conversations[stop] == left_out:
+                stop = self.run_starts[stop]
+            elif answer := self.answer_of(int(self.items[stop])):
+                yield answer
+
+
+def _seconds(item: Item) -> float:
+    with suppress(ValueError):
+        count = float(item.timestamp)
+        if math.isfinite(count):
+            while count > _LATEST_SECONDS:
+                count /= 1000
+            return count
+    with suppress(ValueError):
+        written = _YEAR_FIRST.sub(lambda day: "{}-{:0>2}-{:0>2}".format(*day.groups()), item.timestamp)
+        time = datetime.fromisoformat(written.removesuffix(" UTC"))
+        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    raise UserError(
+        f'{item.place}: the timestamp "{item.timestamp[:40]}" cannot be put in order. '
+        "Write it as 2024-01-31T12:00:00, or as a number."
+    )
