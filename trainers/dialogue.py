@@ -12,6 +12,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples, Packing
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.template import PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.load_modes import place
 from shardtune.trainers.lm.probe import choose_tree_attention
 from shardtune.trainers.lm.task import LanguageTask
 from shardtune.trainers.ranks import Ranks
@@ -132,6 +133,10 @@ class DialogueTask(LanguageTask):
     def describe_model(self, folder: Path) -> None:
         super().describe_model(folder)
         self.prompting.save(folder)
+
+    def place_data(self, ranks: Ranks) -> None:
+        ids = [examples.samples.ids for examples in (self.train, self.val) if examples]
+        place(ids, self.settings.load_mode, ranks, host_work="prefix trees are built on the host")
 
     def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations

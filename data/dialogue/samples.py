@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from shardtune.data.rows import Rows, StoredArray
 
 Ids = NDArray[np.int32]
 
@@ -24,17 +26,17 @@ class Sample:
 
 @dataclass(frozen=True)
 class Samples:
-    """Mapped from disk, so the ranks of a node share one copy."""
+    """The table is mapped from disk, and the ids are where --load_mode says: one copy for the ranks of a node."""
 
-    ids: Ids
+    ids: Rows
     table: NDArray[np.void]
 
     @classmethod
     def open(cls, folder: Path, split: str) -> Self:
-        ids, table = folder / f"{split}.ids", folder / f"{split}.table"
-        if not table.stat().st_size:  # an empty file cannot be mapped
-            return cls(np.empty(0, _ID), np.empty(0, _ROW))
-        return cls(np.asarray(np.memmap(ids, _ID, mode="r")), np.asarray(np.memmap(table, _ROW, mode="r")))
+        def stored(path: Path, dtype: np.dtype[Any]) -> StoredArray:
+            return StoredArray(path, dtype, (path.stat().st_size // dtype.itemsize,))
+
+        return cls(Rows([stored(folder / f"{split}.ids", _ID)]), stored(folder / f"{split}.table", _ROW).map())
 
     def __len__(self) -> int:
         return len(self.table)
@@ -44,7 +46,7 @@ class Samples:
 
     def __getitem__(self, index: int) -> Sample:
         start, length, prompt_length, _ = self.table[index].item()
-        return Sample(self.ids[start : start + length], prompt_length)
+        return Sample(self.ids.read(start, start + length), prompt_length)
 
 
 class SampleWriter:

@@ -101,7 +101,7 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, f
 
     key = {"shards": list(map(content_digest, files))} | columns
     entry = cached(settings.cache_dir, path.stem, 0, None, key, build)
-    return ShardSet.open(entry.folder, Manifest.model_validate(entry.facts["shards"]))
+    return replace(ShardSet.open(entry.folder, Manifest.model_validate(entry.facts["shards"])), cache_entry=entry)
 
 
 def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | None:

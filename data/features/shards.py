@@ -82,6 +82,8 @@ class ShardSet:
     """The inputs and, last, the labels."""
     manifest: Manifest | None
     """Shards that another tool wrote have none."""
+    cache_entry: object = None
+    """Where the shards lie in the cache, holding their entry keeps them from being pruned."""
 
     @classmethod
     def open(cls, folder: Path, manifest: Manifest | None = None) -> Self:
