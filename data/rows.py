@@ -6,8 +6,8 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
 
@@ -57,30 +57,35 @@ class StoredArray:
             raise UserError(f"{path} holds pickled Python objects, which are never loaded. Save an array of numbers.")
         return cls(path, dtype, shape, file.tell(), fortran_order)
 
-    @property
+    @cached_property
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def _name(self) -> bytes:
+        return os.fsencode(self.path)
 
     def map(self) -> NDArray[Any]:
         if 0 in self.shape:  # an empty file cannot be mapped
             return np.empty(self.shape, self.dtype)
-        with self._still_there():
+        self.check()
+        try:
             order: Any = "F" if self.fortran_order else "C"
             return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order))
+        except OSError as error:
+            raise self._lost(error.strerror) from error
 
     def check(self) -> None:
         """Reading a mapped file that has shrunk would kill the process without a word."""
-        with self._still_there():
-            if self.path.stat().st_size < self.end:
-                raise ValueError("it has been cut short")
-
-    @contextmanager
-    def _still_there(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise RunError(f"The data file {self.path} can no longer be read: {cause}. Put it back.") from error
+            size = os.stat(self._name).st_size  # noqa: PTH116 (Path.stat costs twice as much, in every batch)
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        if size < self.end:
+            raise self._lost("it has been cut short")
+
+    def _lost(self, cause: str | None) -> RunError:
+        return RunError(f"The data file {self.path} can no longer be read: {cause}. Put it back.")
 
 
 class Rows:
@@ -99,6 +104,10 @@ class Rows:
         self.dtype: np.dtype[Any] = np.result_type(*{part.dtype for part in parts}).newbyteorder("=")
         self.held: Array | None = None
         """All rows as one array, once they are in memory or on a device."""
+        self._is_plain = [
+            part.dtype == self.dtype and not part.fortran_order and part.offset % part.dtype.alignment == 0
+            for part in parts
+        ]
         self._mapped: dict[int, NDArray[Any]] = {}
         self._lock = threading.Lock()
 
@@ -167,20 +176,21 @@ class Rows:
         rows = np.empty((len(wanted), *self.shape[1:]), self.dtype)
         if not len(wanted):
             return rows
-        if (wanted[1:] < wanted[:-1]).any():
+        if np.count_nonzero(wanted[1:] < wanted[:-1]):
             order = wanted.argsort(kind="stable")
             rows[order] = self._gather(wanted[order])
             return rows
-        if wanted[0] < 0 or wanted[-1] >= len(self):
-            raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among the {len(self)} that there are")
         cuts = wanted.searchsorted(self.starts)
-        for index in (cuts[1:] > cuts[:-1]).nonzero()[0].tolist():
-            part, span = self._part(index), slice(cuts[index], cuts[index + 1])
-            within = wanted[span] - self.starts[index]
-            if part.flags.c_contiguous and part.flags.aligned and part.dtype == self.dtype:
-                part.take(within, axis=0, out=rows[span], mode="clip")  # the default mode copies twice
+        if cuts[0] or cuts[-1] < len(wanted):
+            raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among the {len(self)} that there are")
+        counts = cuts[1:] - cuts[:-1]
+        within, touched, start = wanted - self.starts[:-1].repeat(counts), counts.nonzero()[0], 0
+        for index, stop in zip(touched.tolist(), cuts[1:][touched].tolist(), strict=True):
+            if self._is_plain[index]:
+                self._part(index).take(within[start:stop], 0, rows[start:stop], "clip")  # the default copies twice
             else:  # `take` would first copy the whole part
-                rows[span] = part[within]
+                rows[start:stop] = self._part(index)[within[start:stop]]
+            start = stop
         return rows
 
     def _parts_of(self, start: int, stop: int) -> range:
@@ -188,10 +198,11 @@ class Rows:
         return range(first, min(int(end), len(self.parts)))
 
     def _part(self, index: int) -> NDArray[Any]:
-        self.parts[index].check()
+        if (mapped := self._mapped.get(index)) is not None:
+            self.parts[index].check()
+            return mapped
         with self._lock:
-            mapped = self._mapped.pop(index, None)
-            self._mapped[index] = mapped = self.parts[index].map() if mapped is None else mapped
+            mapped = self._mapped[index] = self.parts[index].map()
             if len(self._mapped) > self.keep_mapped:
                 del self._mapped[next(iter(self._mapped))]
         return mapped
