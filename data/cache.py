@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import re
+import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 """It is part of the fingerprint, so no version ever opens the entries of another."""
 MANIFEST = "manifest.json"
+LARGE_FILE_BYTES = 1 << 24
+SETTLED_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,22 @@ class Entry:
             os.utime(self.folder)  # the time of its last use
 
 
-def content_digest(path: Path) -> str:
+def content_digest(path: Path, cache_dir: Path | None = None) -> str:
+    """With `cache_dir`, a large file is read only once for as long as it stays untouched."""
     with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        stat = os.fstat(file.fileno())
+        # No tool can set a ctime back, but two writes in quick succession can share one.
+        if cache_dir is None or stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < SETTLED_SECONDS:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        identity = f"{path.resolve()}/{stat.st_ino}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}"
+        note = cache_dir / ".digests" / hashlib.sha256(os.fsencode(identity)).hexdigest()
+        with suppress(OSError, ValueError):
+            return str(json.loads(note.read_bytes()))
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(digest))  # half of it is not JSON, so it need not be atomic
+    return digest
 
 
 def cached(

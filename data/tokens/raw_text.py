@@ -40,7 +40,7 @@ def tokenise_once(
 
     key = {
         "encoding": ENCODING_VERSION,
-        "data": [[content_digest(file), holds_records(file)] for file in files],
+        "data": [[content_digest(file, settings.cache_dir), holds_records(file)] for file in files],
         "tokenizer": tokenizer_digest(tokenizer),
         "settings": settings.model_dump(include=set(TextSettings.__annotations__)),
     }

@@ -8,10 +8,11 @@ import signal
 import time
 from contextlib import redirect_stderr
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-from shardtune.data.cache import build_lock, cached
+from shardtune.data.cache import build_lock, cached, content_digest
 from tests.support import tiny
 from tests.support.shards import prose
 
@@ -84,6 +85,20 @@ def test_a_damaged_entry_is_rebuilt(outcome):
         assert (outcome(), largest.read_bytes()) == ("built", whole)
     largest.touch()
     assert outcome() == "reused"
+
+
+def test_a_large_file_is_read_for_its_digest_only_when_it_has_been_touched(monkeypatch):
+    monkeypatch.setattr("shardtune.data.cache.LARGE_FILE_BYTES", 1)
+    monkeypatch.setattr("shardtune.data.cache.SETTLED_SECONDS", 0)
+    path, cache_dir = Path("big.txt"), Path("cache")
+    path.write_text("tide")
+    digest, before = content_digest(path, cache_dir), path.stat()
+    with mock.patch("hashlib.file_digest", side_effect=AssertionError):
+        assert content_digest(path, cache_dir) == digest
+    time.sleep(0.02)
+    path.write_text("lamp")
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert content_digest(path, cache_dir) == content_digest(path) != digest
 
 
 def entry(name="web", build=None):

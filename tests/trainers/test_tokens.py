@@ -71,6 +71,12 @@ def test_a_preview_shows_each_window_of_raw_text(shardtune, models):
     assert texts["train"] + texts["val"] == prose(40) + "<eos>"
 
 
+@pytest.mark.parametrize(("name", "steps"), [("gpt2_fineweb_edu", 19_073), ("gpt2_dolly", 3)])
+def test_the_example_configs_make_a_plan(plan, name, steps):
+    config = tiny.ROOT / "configs" / "examples" / f"{name}.yaml"
+    assert plan(config=config, data=save_shards(web=TRAIN), world_size=8)["total_steps"] == steps
+
+
 def plain_steps(shuffle=True):
     """11 windows, the last one short: the last step of an epoch leaves all ranks but one with nothing."""
     examples, steps = windows(TRAIN, LENGTH), []
@@ -83,6 +89,7 @@ def plain_steps(shuffle=True):
 def run(model, ranks, stage, **flags):
     data = save_shards(web_train_1=TRAIN[:30], web_train_2=TRAIN[30:33], web_train_10=TRAIN[33:], web_val_0=VAL)
     shape = {"max_length": LENGTH, "total_batch_size": LENGTH * PER_STEP, "max_epochs": EPOCHS, "batch_size": 2}
+    flags = {"eval_generations": 1} | flags
     return train(ranks, model=model, data=data, deepspeed=small_buckets(stage), **shape | OPTIMIZER | flags)
 
 
@@ -133,16 +140,44 @@ def test_a_config_alone_gets_the_tokenizer_of_its_shards(shardtune, models):
     assert "name one with --tokenizer" in shardtune("plan", data="book.txt", **flags).err
 
 
+@pytest.mark.multiprocess
+@tiny.needs_corpora
+def test_a_small_gpt_from_scratch_follows_a_plain_loops_validation_curve_on_shakespeare():
+    folder = tiny.save_model(Path("gpt").absolute(), "gpt2", initializer_range=0.02)
+    book = tiny.SHARED / "tiny_shakespeare" / "input.txt"
+    flags = {"max_length": 32, "total_batch_size": 256, "max_steps": 24, "eval_interval": 8, "eval_steps": 2}
+    finished = train(2, model=folder, from_scratch=True, data=book, eval_generations=0, **flags | OPTIMIZER)
+
+    tokenizer = tiny.tokenizer()
+    ids = [*tokenizer.encode(book.read_text(), add_special_tokens=False), tokenizer.eos_token_id]
+    cut = len(ids) - round(len(ids) / 10)
+    examples, held_out = windows(ids[:cut], 32), windows(ids[cut:], 32)
+    scored = [held_out[number * len(held_out) // 16] for number in range(16)]
+    torch.manual_seed(42)
+    model, curve = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)), []
+    order = shuffled(range(24 * 8), len(examples), 42, 1)
+
+    def loss_with_evaluations(model, position):
+        if position % 64 == 0:
+            curve.append(mean_loss(model, scored, next_token_loss))
+        return next_token_loss(model, examples[order[position]])
+
+    train_plainly(model, [range(start, start + 8) for start in range(0, len(order), 8)], loss_with_evaluations)
+    curve.append(mean_loss(model, scored, next_token_loss))
+    assert finished.column("val/loss") == pytest.approx(curve, abs=1e-4)
+    assert curve[-1] < curve[0] - 1
+
+
 def tokenise_slowly():
     from shardtune.data.tokens import raw_text
-    from shardtune.trainers import engine, ranks
+    from shardtune.trainers import ranks
 
     def slowly(*arguments):
         time.sleep(7)
         return write_shards(*arguments)
 
     write_shards, raw_text.write_shards = raw_text.write_shards, slowly
-    ranks._START_UP_LIMIT = engine._COLLECTIVE_LIMIT = timedelta(seconds=5)
+    ranks._START_UP_LIMIT = timedelta(seconds=5)
 
 
 def fail_to_tokenise():
