@@ -1,7 +1,6 @@
 """A mistake gives one message that names it, and status 2, before weights load."""
 
 import json
-
 import shutil
 import subprocess
 import sys

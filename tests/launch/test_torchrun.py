@@ -63,7 +63,9 @@ def test_two_agents_train_as_two_nodes_each_with_its_own_cache(models, tmp_path)
     assert len(list(Path("run/wandb").glob("offline-run-*"))) == 1
     assert outputs[1].strip() == "", "only the first rank speaks, and no library does"
     alone = train(1, **flags)
-    assert Finished([], "", tmp_path / "run").column("train/loss") == pytest.approx(alone.column("train/loss"), abs=1e-5)
+    assert Finished([], "", tmp_path / "run").column("train/loss") == pytest.approx(
+        alone.column("train/loss"), abs=1e-5
+    )
 
 
 @pytest.mark.multiprocess

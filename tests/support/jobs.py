@@ -16,10 +16,13 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
+from torch.distributed import TCPStore
+
 from tests.support.tiny import ROOT, as_argv
 
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["shardtune.trainers.run", "shardtune.launch.train", "pytest"])
+_FORKS.set_forkserver_preload(["shardtune.trainers.run", "shardtune.launch.train", "pytest", "peft"])
 _TIME_LIMIT = 240
 
 
@@ -49,8 +52,9 @@ class Job:
         self.scratch = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="job-"))
         flags = {"output_dir": self.scratch / "run", "cache_dir": Path.cwd() / "cache", **flags}
         self.folder = Path(flags["output_dir"])
-        shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        self.store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun keeps one
+        shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.store.port)}
+        shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks), "TORCHELASTIC_USE_AGENT_STORE": "True"}
         self.processes = []
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
@@ -110,8 +114,6 @@ def free_port():
 
 
 def _be_a_rank(environment, output, setup, argv):
-    import torch
-
     from shardtune.launch.train import main
 
     os.environ.clear()

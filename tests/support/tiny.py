@@ -37,6 +37,17 @@ ARCHITECTURES = {
         "gemma2",
         _GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0},
     ),
+    "gemma3": (
+        "gemma3_text",
+        _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        _EXPERTS
+        | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
+        | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "linear_key_head_dim": 4}
+        | {"linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    ),
     "bloom": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
     "lfm2": ("lfm2", _SHAPE | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}),
 }

@@ -92,7 +92,7 @@ def spoil_gradients(steps):
 
     def spoiled(engine, *arguments):
         count.append(None)
-        factor = math.inf if len(count) in steps and engine.ranks.rank == 1 else 1.0
+        factor = math.inf if len(count) in steps and engine.ranks.is_main else 1.0
         hook = engine.module.register_forward_hook(lambda module, inputs, sums: {"loss": sums["loss"] * factor})
         try:
             return update(engine, *arguments)

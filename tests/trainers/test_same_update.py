@@ -72,6 +72,8 @@ def run(folder, ranks, stage, **flags):
         ("llama", 2, 3, {"activation_checkpointing": True}),
         ("qwen3", 2, 2, {"deepspeed": "zero2", "activation_checkpointing": True}),
         ("llama", 2, 3, {"deepspeed": "zero3"}),
+        ("llama", 2, 2, {"deepspeed": "zero2_offload"}),
+        ("qwen3", 2, 3, {"deepspeed": "zero3_offload"}),
     ],
     ids=str,
 )
@@ -82,7 +84,7 @@ def test_any_layout_follows_plain_pytorch(models, model, ranks, stage, flags):
     assert_follows(finished, plain_curve(models(model)))
 
 
-@pytest.mark.parametrize("model", ["gpt2", "qwen3_moe", "olmoe", "mistral", "gemma2"])
+@pytest.mark.parametrize("model", ["gpt2", "qwen3_moe", "olmoe", "mistral", "gemma2", "gemma3"])
 def test_other_architectures_train_on_trees(models, model):
     finished = run(models(model), 2, 3)
     assert "warning: Training on padded" not in finished.output
@@ -90,7 +92,9 @@ def test_other_architectures_train_on_trees(models, model):
     assert_follows(finished, plain_curve(models(model)))
 
 
-@pytest.mark.parametrize(("model", "reason"), [("bloom", "attention interface"), ("lfm2", "conv layers")])
+@pytest.mark.parametrize(
+    ("model", "reason"), [("bloom", "attention interface"), ("lfm2", "conv layers"), ("qwen3_next", "linear_attention")]
+)
 def test_a_model_that_trees_cannot_describe_falls_back_and_is_still_right(models, model, reason):
     finished = run(models(model), 2, 3, batch_size=2)
     [line] = [line for line in finished.output.splitlines() if "padded batches" in line]

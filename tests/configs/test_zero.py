@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.configs.zero import PRESETS, adopt_zero_config, engine_config
+
+
+def adopted(config, **flags):
+    Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}} | config))
+    return adopt_zero_config(TrainSettings.parse({"deepspeed": "ds.json", **flags}))
+
+
+def test_the_presets():
+    zero = {name: engine_config(TrainSettings(deepspeed=name), 1)["zero_optimization"] for name in PRESETS}
+    assert {name: (each["stage"], "offload_optimizer" in each) for name, each in zero.items()} == {
+        "zero2": (2, False),
+        "zero3": (3, False),
+        "zero2_offload": (2, True),
+        "zero3_offload": (3, True),
+    }
+
+
+def test_auto_is_resolved_and_sizes_may_be_floats():
+    zero = {"stage": 3, "reduce_bucket_size": "auto", "sub_group_size": 1e9, "stage3_max_reuse_distance": "auto"}
+    file = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto", "loss_scale": 0}}
+    file |= {
+        "train_batch_size": "auto",
+        "gradient_clipping": "auto",
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    }
+    config = engine_config(adopted(file, precision="bf16", max_grad_norm=0.3), 5)
+    assert "auto" not in json.dumps(config)
+    assert type(config["zero_optimization"]["sub_group_size"]) is int
+    assert (config["bf16"]["enabled"], config["fp16"]["enabled"]) == (True, False)
+    assert (config["gradient_clipping"], config["gradient_accumulation_steps"]) == (0.3, 5)
+    assert config["data_types"]["grad_accum_dtype"] == config["communication_data_type"] == "fp32"
+
+
+def test_what_a_file_states_counts_as_the_flag():
+    file = {"train_batch_size": 32, "optimizer": {"type": "AdamW", "params": {"lr": 2e-5, "betas": [0.8, 0.95]}}}
+    file["scheduler"] = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 7, "total_num_steps": "auto"}}
+    settings = adopted(file, learning_rate=2e-5)
+    assert (settings.total_batch_size, settings.adam_beta1, settings.adam_beta2) == (32, 0.8, 0.95)
+    assert (settings.lr_schedule, settings.warmup_steps, settings.max_steps) == ("linear", 7, None)
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "words"),
+    [
+        ({"train_micro_batch_size_per_gpu": 2}, {"batch_size": 8}, "per_gpu to 2, but --batch_size is 8"),
+        ({"gradient_clipping": 1.0}, {"max_grad_norm": 0.5}, "gradient_clipping to 1, but --max_grad_norm is 0.5"),
+        ({"bf16": {"enabled": True}}, {"precision": "fp32"}, "bf16, but --precision is fp32"),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16"}, "bf16.enabled to false, but --precision is bf16"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "trains with AdamW"),
+        ({"zero_optimization": {"stage": 1}}, {}, "must be 2 or 3"),
+        ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, {}, "NVMe"),
+    ],
+)
+def test_a_conflict_is_refused_naming_both_sides(file, flags, words):
+    with pytest.raises(UserError, match=words):
+        adopted(file, **flags)
