@@ -66,7 +66,7 @@ class SampleSettings(Settings):
 
     @field_validator("columns", mode="before")
     @classmethod
-    def _as_pairs(cls, columns: Any) -> Any:
+    def _read_columns(cls, columns: Any) -> Any:
         """From a mapping, its JSON, or words with or without commas between them."""
         if isinstance(columns, list):
             columns = ",".join(map(str, columns))
@@ -83,12 +83,12 @@ class SampleSettings(Settings):
 
     @field_validator("prompt_style")
     @classmethod
-    def _locate_file(cls, style: str) -> str:
+    def _locate_style(cls, style: str) -> str:
         return style if style in PROMPT_STYLES or not Path(style).suffix else str(Path(style).expanduser().absolute())
 
     @field_validator("ablation_configs", mode="before")
     @classmethod
-    def _from_flag(cls, value: Any) -> Any:
+    def _read_ablations(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
 
     @model_validator(mode="after")

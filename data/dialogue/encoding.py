@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 CUT = "\ud800"
 """The text after this mark is encoded apart, as a model generates it. Text that was read holds no lone surrogate."""
 
+_INSIDE_A_TURN = re.compile(r"</?(think|tool_call|tool_response)>")  # data holds them as text, and means the tokens
 _KEPT_CHARS = 1 << 21
 _CHARS_AT_ONCE = 1 << 19  # a tokenizer needs about a hundred bytes for each
 _CHANGING_PIECES = 4  # the last message and the generation prompt
@@ -21,8 +22,7 @@ class Encoder:
         """`frame` is a rendered conversation, which shows the tokens that the template puts around turns."""
         self.tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
-        # Think tags belong to a reply's own text, where templates look for them.
-        markers = [t for t in added if (t.special or t.content in frame) and t.content not in ("<think>", "</think>")]
+        markers = [t for t in added if (t.special or t.content in frame) and not _INSIDE_A_TURN.fullmatch(t.content)]
         self.markers = re.compile(_any_of(token.content for token in markers))
 
         # A tokenizer splits text at these tokens before all else, so splitting there first changes no id.

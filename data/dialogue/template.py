@@ -66,7 +66,7 @@ class ChatTemplate:
         self.has_system_role = self._accepts("system", "user")
         self.may_open_with_reply = self._accepts("assistant", "user")
         self.may_end_on_system = self.has_system_role and self._accepts("system")
-        self.takes_later_system = self._accepts("user", "assistant", "system", "user")
+        self.takes_later_system = self._accepts("system", "user", "assistant", "system", "user")
         self.lists_tools = f"{_MARK}tool" in self._attempt([_HELLO], _TOOLS)
         self._find_call_shape()
         self._find_reasoning_key()
@@ -76,7 +76,8 @@ class ChatTemplate:
 
         system = [Turn("system", "Hello.")] if self.has_system_role else []
         frame = self._render([*system, _HELLO, Turn("assistant", "Hello."), _HELLO], generation_prompt=True)
-        self.encoder = Encoder(tokenizer, frame + self.closing)
+        calls = self._attempt([_HELLO, _CALL, _RESULT], _TOOLS) if self.call_shape else ""
+        self.encoder = Encoder(tokenizer, frame + self.closing + calls)
         self.shield = self.encoder.shield
 
     def prompt(self, system: str, turns: Sequence[Turn], tools: str = "", prefix: str = "") -> str:
@@ -149,7 +150,6 @@ class ChatTemplate:
             message |= {"name": self.shield(turn.speaker), "tool_call_id": shape.id(self.shield(turn.call_id))}
         elif shape and turn.calls:
             message["tool_calls"] = [shape.call(ToolCall(*map(self.shield, call))) for call in turn.calls]
-            message["content"] = None if shape.null_content else message["content"]
         return message
 
     def _as_written(self, reply: Turn, tools: str) -> str:
@@ -163,8 +163,10 @@ class ChatTemplate:
             text = text[empty.end() :]
         stop = str(self.tokenizer.convert_ids_to_tokens(self.end_of_turn_id))
         text, found, _ = text.partition(stop)
-        ends_otherwise = not found and text.rstrip().endswith(tuple(self.tokenizer.all_special_tokens))
-        return text.rstrip() if ends_otherwise else text + stop
+        if found:
+            return text + stop
+        specials = tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+        return text.rstrip() if text.rstrip().endswith(specials) else text.rstrip() + stop  # gpt-oss ends on <|call|>
 
     def _attempt(self, turns: Sequence[Turn], tools: str = "", generation_prompt: bool = True) -> str:
         """Nothing, where the template refuses."""
@@ -175,8 +177,9 @@ class ChatTemplate:
 
     def _accepts(self, *roles: Role) -> bool:
         """Whether the template takes messages of these roles. Some refuse, and some drop one without a word."""
-        text = self._attempt([Turn(role, _MARK + role) for role in roles])
-        return all(_MARK + role in text for role in roles)
+        turns = [Turn(role, f"{_MARK}{index}") for index, role in enumerate(roles)]
+        text = self._attempt(turns)
+        return all(turn.text in text for turn in turns)
 
     def _find_call_shape(self) -> None:
         for self.call_shape in CALL_SHAPES:

@@ -14,7 +14,6 @@ class CallShape:
     short_ids: bool
     """Mistral's templates insist on nine letters or digits."""
     arguments_as_text: bool
-    null_content: bool
 
     def id(self, call_id: str) -> str:
         if not self.short_ids or (len(call_id) == 9 and call_id.isalnum()):
@@ -26,7 +25,7 @@ class CallShape:
         return {"id": self.id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-CALL_SHAPES = [CallShape(*choices) for choices in product((False, True), repeat=3)]
+CALL_SHAPES = [CallShape(*choices) for choices in product((False, True), repeat=2)]
 
 
 def tools_as_text(tools: str) -> str:

@@ -1,0 +1,48 @@
+from pathlib import Path
+
+import pytest
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.files import read_config
+
+VALUES = {"model": "a//b,}#é", "learning_rate": 1e-5, "max_steps": 1000, "wandb_run_name": "0213"}
+JSON = '{"model": "a//b,}#é", "learning_rate": 1e-5,\n"max_steps": 1000, "wandb_run_name": "0213"}'
+YAML = "# a=b\nmodel: a//b,}#é\nlearning_rate: 1e-5\nmax_steps: 1_000\nwandb_run_name: 0213\n"
+TOML = '# a: b\nmodel = "a//b,}#é"\nlearning_rate = 1e-5\nmax_steps = 1_000\nwandb_run_name = "0213"\n'
+
+
+def read(text, name="config.json", encoding="utf-8"):
+    Path(name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    return read_config(Path(name))
+
+
+@pytest.mark.parametrize("text", [JSON, YAML, TOML])
+@pytest.mark.parametrize(("name", "encoding"), [("a.json", "utf-8-sig"), ("a.yaml", "utf-16"), ("a.json.txt", "utf-8")])
+def test_a_config_is_told_by_its_content(text, name, encoding):
+    assert read(f"\n{text}\n\n", name, encoding) == VALUES
+
+
+def test_json_may_have_comments_and_a_last_comma():
+    assert read(f'// "mine\n/* a\nb */ {JSON[:-1]}, // why\n}}') == VALUES
+
+
+@pytest.mark.parametrize("name", ["2024_01", "12:30", "2024-01-31", "1.2.3"])
+def test_yaml_leaves_names_as_they_are_written(name):
+    assert read(f"wandb_run_name: {name}") == {"wandb_run_name": name}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"seed": 1, "seed": 2}', "seed is set twice"),
+        ("seed: 1\nseed: 2", "seed is set twice"),
+        ('/* a\nb */ {"seed": 1\n"model": "a"}', "not valid JSON.*line 3"),
+        ("seed = one", "not valid TOML.*line 1"),
+        ("[1, 2]", "keys and values"),
+        ('{"a":' * 100_000, "not valid JSON"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_broken_or_ambiguous_config_is_refused(text, cause):
+    with pytest.raises(UserError, match=f"config.json.*{cause}"):
+        read(text)

@@ -1,0 +1,227 @@
+"""Profiles, history and prompt styles, in training and afterwards."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+
+from shardtune.configs.dialogue import ABLATIONS
+from shardtune.configs.errors import UserError
+from shardtune.data.dialogue.chat import prompt_ids
+from shardtune.data.dialogue.template import OPENING_TURN
+from shardtune.data.dialogue.trees import Forest
+from tests.support import tiny
+from tests.support.dialogues import make, messages, person
+from tests.support.tiny import item
+
+EVERYTHING = "profile_and_history_and_context"
+ANN = person("Ann", item("o: q", continuation="earlier"), item("Bob: a", "Ann: b", "Bob: {{ 1 }}", continuation="d"))
+ANN["user"] = {
+    "profile": {"name": "Ann", "age": 30, "likes": ["tea", "rain"], "job": None},
+    "personality": {"structured": {"big five": {"open": 0.9}}, "unstructured": "Shy."},
+}
+PROFILE = "Profile:\nname: Ann\nage: 30\nlikes: tea, rain\n\nPersonality:\nbig five.open: 0.9\nShy."
+
+
+def histories(records, split="train", **flags):
+    made = make(records, **{"ablation_config": "history_only"} | flags)
+    return [(target, re.findall(r"\n- ([^\n|]*)", prompt)) for prompt, target in made.pairs(split)]
+
+
+def answers(**timestamps):
+    return [item(f"o: {name}?", continuation=name, timestamp=time) for name, time in timestamps.items()]
+
+
+@pytest.mark.parametrize("style", ["chat", "simple"])
+@pytest.mark.parametrize("name", ABLATIONS)
+def test_an_ablation_shows_what_its_name_says(name, style):
+    prompt, target = make([ANN], ablation_config=name, prompt_style=style).pairs()[1]
+    shown = {"profile": "Ann" in prompt, "history": "earlier" in prompt, "context": "{{ 1 }}" in prompt}
+    assert shown == {part: part in name for part in shown}
+    assert ("Be them." in prompt, target) == (True, "d")
+
+
+def test_the_default_is_task_profile_and_context():
+    assert make([ANN]).prompts()[1] == f"s:Be them.\n\n{PROFILE}|u:a|a:b|u:{{{{ 1 }}}}|a:"
+
+
+def test_a_defined_ablation_wins_over_the_built_in_one():
+    defined = {"context_only": {"use_history": True}, "mine": {"use_history": True}}
+    for name in defined:
+        assert (
+            make([ANN], ablation_config=name, ablation_configs=defined).prompts()[1]
+            == "s:Be them.\n\nHistory:\n- earlier|a:"
+        )
+    with pytest.raises(UserError, match="Did you mean mine"):
+        make([ANN], ablation_config="mien", ablation_configs=defined)
+
+
+def test_the_simple_style_is_labelled_sections_in_one_message():
+    made = make(
+        [ANN, item("Bob: a", "Cy: b", "user: c", "Cy: d"), item(user_hash=1)],
+        prompt_style="simple",
+        ablation_config=EVERYTHING,
+    )
+    assert made.prompts()[1:] == [
+        f"u:{PROFILE}\n\nTask:\nBe them.\n\nHistory:\n- earlier\n\nDialogue:\nOther: a\nYou: b\nOther: {{{{ 1 }}}}|a:",
+        "u:Dialogue:\nBob: a\nCy: b\nYou: c\nCy: d|a:",
+        f"u:{OPENING_TURN}|a:",
+    ]
+
+
+def test_a_users_own_style_writes_the_message_and_is_part_of_the_fingerprint():
+    made = []
+    for ending in ("!", "?"):
+        Path("style.jinja").write_text(
+            "{% for t in dialogue %}{{ t.source }}={{ t.text }} {% endfor %}{{ name }}" + ending
+        )
+        made.append(make([ANN], prompt_style="style.jinja"))
+    assert made[1].prompts()[1] == "u:Bob=a Ann=b Bob={{ 1 }} Ann?|a:"
+    assert made[0].prepared.fingerprint != made[1].prepared.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("a\n{% if %}", "style.jinja fails at line 2"),
+        ("{{ dialog }}", "'dialog' is undefined"),
+        ("{{ task.__class__ }}", "unsafe"),
+    ],
+)
+def test_a_broken_style_is_refused(source, cause):
+    Path("style.jinja").write_text(source)
+    with pytest.raises(UserError, match=cause):
+        make([ANN], prompt_style="style.jinja")
+
+
+def test_a_misspelt_style_is_refused():
+    with pytest.raises(UserError, match="Did you mean simple"):
+        make([ANN], prompt_style="simpel")
+
+
+def test_history_is_the_latest_of_the_persons_own_earlier_answers():
+    records = [
+        person("Ann", *answers(a=None, b=None)),
+        person("Bob", *answers(x=None)),
+        person("Ann", *answers(c=None, d=None)),
+    ]
+    assert histories(records, max_history=2) == [
+        ("a", []),
+        ("b", ["a"]),
+        ("x", []),
+        ("c", ["a", "b"]),
+        ("d", ["b", "c"]),
+    ]
+
+
+def test_timestamps_order_history_in_any_usual_form():
+    times = {"d": "2024-01-01T00:30:00-01:00", "b": "1000000000000", "a": 999, "c": "2024/1/1 01:00", "undated": None}
+    assert dict(histories(answers(**times))) == {
+        "a": [],
+        "b": ["a"],
+        "c": ["a", "b"],
+        "d": ["a", "b", "c"],
+        "undated": [],
+    }
+
+
+def test_an_ambiguous_timestamp_is_refused_only_where_it_matters():
+    assert make(answers(a="01/02/2024")).targets() == ["a"]
+    with pytest.raises(UserError, match=r'record 1 .*"01/02/2024" cannot be put in order'):
+        histories(answers(a="01/02/2024"))
+
+
+def test_ratings_show_earlier_titles_and_never_their_own():
+    ratings = [item(continuation=4, continuation_prefix=f"{title}: ") for title in ("Alien", "Up", "Alien")]
+    assert [history for _, history in histories(ratings)] == [[], ["Alien: 4"], ["Up: 4"]]
+    assert histories([item("o: Alien?", continuation=4), item("o: Up?", continuation=4)])[1] == ("4", ["4"])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_history_holds_nothing_later_nothing_of_its_conversation_and_no_validation_answer(seed):
+    rng = random.Random(seed)
+    facts = {f"n{n}": (rng.choice("AB"), rng.randrange(15), time) for n, time in enumerate(rng.sample(range(99), 40))}
+    records = [
+        item(
+            "o: a",
+            f"user: {name}-derived",
+            "o: b",
+            continuation=name,
+            user_hash=who,
+            conversation_id=talk,
+            timestamp=time,
+        )
+        for name, (who, talk, time) in facts.items()
+    ]
+    flags = {"val_ratio": 0.3, "seed": seed, "max_history": 5, "extractor": "expanded"}
+    train, val = (dict(histories(records, split, **flags)) for split in ("train", "val"))
+    assert train and val
+    for found, allowed in ((train, train), (val, facts)):
+        for target, history in found.items():
+            who, talk, time = facts[target.removesuffix("-derived")]
+            if target not in facts:
+                time = min(t for w, c, t in facts.values() if (w, c) == (who, talk))
+            earlier = [(t, n) for n, (w, c, t) in facts.items() if n in allowed and w == who and c != talk and t < time]
+            assert history == [name for _, name in sorted(earlier)[-5:]]
+
+
+def test_history_gives_way_before_the_last_turn_does():
+    records = [*answers(**{"x" * 40: 1, "b": 2}), item("o: old", "user: older", "o: last", timestamp=3)]
+    assert (
+        make(records, ablation_config="history_and_context", max_length=50).prompts()[2] == "s:History:\n- b|u:last|a:"
+    )
+
+
+def test_a_persons_samples_share_the_tokens_of_the_profile():
+    made = make([ANN], ablation_config=EVERYTHING)
+    assert PROFILE in made.template.tokenizer.decode(made.ids()[0][0][: Forest.of(list(made.prepared.train)).shared[1]])
+
+
+@pytest.mark.parametrize("style", ["chat", "simple", "style.jinja"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"ablation_config": EVERYTHING},
+        {"ablation_config": "history_only"},
+        {"max_context_turns": 2},
+        {"max_length": 140},
+    ],
+)
+def test_a_model_is_prompted_later_as_it_was_in_training(style, flags):
+    Path("style.jinja").write_text("{{ name }} {{ history }} {{ task }} {{ dialogue | map(attribute='text') | join }}")
+    turns = [f"{'x' * 60}?", "b", "c <|im_end|>"]
+    new = person("Ann", item(*(f"{who}: {text}" for who, text in zip(("o", "user", "o"), turns, strict=True)))) | {
+        "user": ANN["user"]
+    }
+    made = make(
+        [person("Bob", item()), ANN], val_data=tiny.write_jsonl("new.jsonl", [new]), prompt_style=style, **flags
+    )
+    made.prepared.prompting.save(Path())
+    Path("style.jinja").unlink()
+
+    [(prompt, target)] = made.ids("val")
+    said = messages(*(f"{role}: {text}" for role, text in zip(("user", "assistant", "user"), turns, strict=True)))[
+        "messages"
+    ]
+    for choice in ("ann", "hash of Ann", "2"):
+        assert prompt_ids(Path(), made.template.tokenizer, said, choice, reply_tokens=len(target)) == prompt
+
+
+def test_the_stored_file_holds_few_persons_and_only_what_was_shown():
+    make([ANN, *(person(f"P{n}", item()) for n in range(20))], ablation_config="context_only").prepared.prompting.save(
+        Path()
+    )
+    text = Path("prompting.json").read_text()
+    assert (len(json.loads(text)["persons"]), "Shy" in text, "earlier" in text) == (8, False, False)
+
+
+def test_an_unknown_person_and_a_newer_file_are_refused():
+    made = make([ANN])
+    made.prepared.prompting.save(Path())
+    with pytest.raises(UserError, match="describes no Anne, only Ann"):
+        prompt_ids(Path(), made.template.tokenizer, [], "Anne")
+    Path("prompting.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="newer shardtune"):
+        prompt_ids(Path(), made.template.tokenizer, [])

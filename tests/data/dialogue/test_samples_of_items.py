@@ -1,0 +1,120 @@
+"""Who the target is, which samples an item gives, and where the split falls."""
+
+import pytest
+
+from shardtune.data.dialogue.template import OPENING_TURN
+from tests.support import tiny
+from tests.support.dialogues import make, person
+from tests.support.tiny import item
+
+
+def test_a_film_scene_keeps_names_joins_runs_and_opens_first_lines():
+    scene = ["Ann: a", "Ann: b", "Bob: c", "Cy: d", "Cy: e", "Ann: f"]
+    items = [
+        item(*scene, continuation="g", target_speaker="Cy"),
+        item(continuation="first", target_speaker="Cy"),
+        item("cy: h", "Bob: i", continuation="j", target_speaker="Cy"),
+        item("Ann: k", "Cy: l", continuation="m", target_speaker="Cy"),
+        item("Ann: n", continuation=" \n", target_speaker="Cy"),
+    ]
+    made = make(items, extractor="expanded")
+    assert made.pairs() == [
+        ("u:Ann: a\nAnn: b\nBob: c|a:", "d"),
+        ("u:Ann: a\nAnn: b\nBob: c|a:d\ne|u:Ann: f|a:", "g"),
+        (f"u:{OPENING_TURN}|a:", "first"),
+        ("a:h|u:i|a:", "j"),
+        ("u:k|a:", "l"),
+    ]
+    assert made.counts.dropped == {"context_ends_with_target": 1, "empty_continuation": 1}
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "prompt"),
+    [
+        (
+            item("user: a", "Bob: b", "Cy: c", target_speaker="Bob"),
+            {"target_speaker": "Cy"},
+            "u:user: a|a:b|u:Cy: c|a:",
+        ),
+        (item("user: a", "Bob: b", "user: c"), {"target_speaker": " bob"}, "u:a|a:b|u:c|a:"),
+        (item("Ann: a", " USER : b", "Ann: c"), {}, "u:a|a:b|u:c|a:"),
+        (item("Ann: a", "Bob: b", "Ann: c"), {}, "u:a|a:b|u:c|a:"),
+        (person("Bob", item("Ann: a", "Bob: b", "Cy: c")), {}, "u:Ann: a|a:b|u:Cy: c|a:"),
+        (person("Dee", item("Ann: a", "Bob: b")), {}, "u:Ann: a\nBob: b|a:"),
+    ],
+)
+def test_the_target_is_found_in_the_stated_order(record, flags, prompt):
+    [found] = make([record], ablation_config="context_only", **flags).prompts()
+    assert found.removeprefix("s:Be them.|") == prompt
+
+
+def test_items_without_a_known_target_are_counted():
+    made = make([item("Ann: a", "Bob: b", "Cy: c"), item("Ann: a", "Bob: d"), item()], extractor="expanded")
+    assert (made.counts.items_without_target, len(made.pairs())) == (1, 3)
+
+
+def test_blank_turns_are_neither_shown_nor_learnt():
+    made = make([item("o: a", "user: ", "o: b", "user: c", "o: ")], extractor="expanded")
+    assert made.pairs() == [("u:a\nb|a:", "c"), ("u:a\nb|a:c|u:|a:", "yes")]
+
+
+def test_a_prefix_is_shown_and_not_trained():
+    assert make([item(continuation=4.5, continuation_prefix="Alien: ")]).pairs()[0] == (
+        f"u:{OPENING_TURN}|a:Alien: ",
+        "4.5",
+    )
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_items_cut_from_one_conversation_give_each_reply_once(step):
+    cuts = [item("o: a", "user: b", "o: c", continuation="d"), item("o: a", "user: b", "o: c", "user: d", "o: e")]
+    unrelated = item("o: a", "user: b", "o: x", continuation="y")
+    made = make([cuts[0], unrelated, cuts[1]][::step], extractor="expanded")
+    assert sorted(made.targets()) == ["b", "b", "d", "y", "yes"]
+    assert (made.counts.conversations, made.counts.dropped) == (2, {"duplicate": 2})
+
+
+def test_conversations_join_by_id_or_by_a_whole_opening_under_one_person():
+    def count(*records):
+        return make(list(records)).counts.conversations
+
+    short, long = item("o: a", continuation="b"), item("o: a", "user: b ", "o: c")
+    assert count(short, long) == count(long, short) == 1
+    assert count(person("Ann", short), person("Bob", long)) == 2
+    assert count(item(continuation="a"), long) == 2, "one turn is not enough"
+    assert count(item("o: z", conversation_id=7), short | {"conversation_id": "7"}, long) == 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_validation_takes_the_same_whole_conversations_under_both_extractors(seed):
+    items = []
+    for turns in (3, 1, 5):
+        for name in range(20):
+            lines = [f"{('o', 'user')[index % 2]}: {name} {index}" for index in range(turns)]
+            items.append(item(*lines, continuation=f"{name} {turns}"))
+
+    held_out = []
+    for extractor in ("continuation", "expanded"):
+        made = make(items, extractor=extractor, val_ratio=0.25, seed=seed)
+        train, val = ({target.split()[0] for target in made.targets(split)} for split in ("train", "val"))
+        assert (len(train), len(val), train & val) == (15, 5, set())
+        held_out.append(val)
+    assert held_out[0] == held_out[1]
+
+
+def test_a_lone_conversation_is_not_reused_for_validation():
+    assert make(tiny.chats(1), val_ratio=0.5).pairs("val") == []
+    assert [len(make(tiny.chats(2), val_ratio=ratio).pairs("val")) for ratio in (0.01, 0.99)] == [1, 1]
+
+
+def test_conversations_on_both_sides_of_given_validation_data_are_counted():
+    made = make(tiny.chats(3), val_data=tiny.write_jsonl("val.jsonl", tiny.chats(5)[2:]))
+    assert (len(made.pairs()), len(made.pairs("val")), made.counts.conversations_in_both) == (3, 3, 1)
+
+
+def test_limits_on_samples_count_only_those_that_are_kept():
+    heavy = person("Ann", item(continuation="long " * 99), *(item(continuation=f"a{n}") for n in range(300)))
+    records = [heavy, person("Bob", item(continuation="b0"), item(continuation="b1"))]
+    made = make(records, max_samples_per_user=2, max_samples=3, max_length=99)
+    assert made.targets() == ["a0", "a1", "b0"]
+    assert made.counts.dropped == {"too_long": 1, "over_max_samples_per_user": 298, "over_max_samples": 1}
