@@ -12,6 +12,7 @@ FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 Paths = Annotated[
     list[FullPath], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
 ]
+BoolOrAuto = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
 
 

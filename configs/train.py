@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from shardtune.configs.base import FullPath, Paths, Settings, Words
+from shardtune.configs.base import BoolOrAuto, FullPath, Paths, Settings, Words
 from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
@@ -118,6 +118,9 @@ class EngineSettings(Settings):
         "fp32", description="The type in which gradients are summed over micro-batches and ranks."
     )
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save device memory.")
+    compile: BoolOrAuto = Field(
+        None, description="Use torch.compile for a language model. Default: auto, on GPUs only."
+    )
     stall_timeout: float = Field(1800, gt=0, description="Seconds that a rank waits for another before the job ends.")
 
 

@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
-from tests.support import tiny
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import tiny  # noqa: E402
 
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1", TORCH_CPP_LOG_LEVEL="ERROR")

@@ -66,6 +66,7 @@ def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupt
     engine = Engine(plan, ranks)
     with engine.inference():
         plan.task.check_model(ranks)
+        plan.task.speed_up(ranks)
     if start.checkpoint:
         load_tensors(engine, start.checkpoint.folder)
     plan.task.place_data(ranks)

@@ -58,6 +58,9 @@ class Task(ABC):
     def check_model(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to check)
         """Called on all ranks once the model can run, before any batch is made."""
 
+    def speed_up(self, ranks: Ranks) -> None:  # noqa: B027
+        """Compile what can be. Called on all ranks, after `check_model`."""
+
     def place_data(self, ranks: Ranks) -> None:  # noqa: B027
         """Put the data where --load_mode says. Called on all ranks, after `check_model`."""
 

@@ -46,7 +46,12 @@ ARCHITECTURES = {
         _EXPERTS
         | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
         | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "linear_key_head_dim": 4}
-        | {"linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+        | {
+            "initializer_range": 0.05,
+            "linear_value_head_dim": 4,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+        },
     ),
     "bloom": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
     "lfm2": ("lfm2", _SHAPE | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}),

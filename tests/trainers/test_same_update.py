@@ -1,6 +1,6 @@
 """The first promise: ranks, micro-batches, ZeRO stage and sharing change the speed, never the update."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -46,16 +46,16 @@ def plain_curve(folder):
 
 
 def few_logits_at_once():
-    from shardtune.trainers.lm import model
+    from shardtune.trainers.lm import loss
 
-    model.LOGITS_AT_ONCE = 3000
+    loss.LOGITS_AT_ONCE = 3000
 
 
-def run(folder, ranks, stage, **flags):
+def run(folder, ranks, stage, setup=few_logits_at_once, **flags):
     data = tiny.write_jsonl("items.jsonl", ITEMS)
     flags = {"extractor": "expanded", "val_ratio": 0, "max_length": 128, "batch_size": 1} | OPTIMIZER | flags
     flags = {"deepspeed": small_buckets(stage), "total_batch_size": TOTAL, "max_epochs": EPOCHS} | flags
-    return train(ranks, few_logits_at_once, model=folder, data=data, **flags)
+    return train(ranks, setup, model=folder, data=data, **flags)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,32 @@ def test_a_model_that_trees_cannot_describe_falls_back_and_is_still_right(models
     [line] = [line for line in finished.output.splitlines() if "padded batches" in line]
     assert reason in line
     assert_follows(finished, plain_curve(models(model)))
+
+
+def compile_without_generating_code():
+    """Tracing is what can go wrong between DeepSpeed and the model. Inductor would add minutes."""
+    few_logits_at_once()
+    torch.compile = partial(torch.compile, backend="aot_eager")
+
+
+def have_no_compiler():
+    def backend(graph, inputs):
+        raise RuntimeError("no working compiler")
+
+    torch.compile = partial(torch.compile, backend=backend)
+
+
+@pytest.mark.parametrize(("stage", "flags"), [(2, {"activation_checkpointing": True}), (3, {})], ids=str)
+def test_compiling_changes_no_update(models, stage, flags):
+    finished = run(models("qwen3"), 2, stage, compile_without_generating_code, compile=True, **flags)
+    assert "warning" not in finished.output.partition("Compiling")[2]
+    assert_follows(finished, plain_curve(models("qwen3")))
+
+
+def test_where_compiling_fails_training_goes_on_and_says_so(models):
+    finished = run(models("qwen3"), 2, 2, have_no_compiler, compile=True)
+    assert finished.output.count("Going on without torch.compile") == 1
+    assert_follows(finished, plain_curve(models("qwen3")))
 
 
 @pytest.mark.parametrize("stage", [2, 3])

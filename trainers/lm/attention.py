@@ -79,6 +79,7 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, r
     return F.dropout(weights.to(value.dtype), rules.dropout) @ value
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # trees are data, which a compiled layer must not trace
 def _tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **asked: Any
 ) -> tuple[Tensor, None]:

@@ -6,17 +6,13 @@ Shapes are in the names: B rows, T tokens in a row, M loss terms, H hidden size,
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
+from shardtune.trainers.lm.loss import HeadLoss
 from shardtune.trainers.weights import count_parameters, full_shape
-
-LOGITS_AT_ONCE = 2**27
-"""512 MiB in fp32."""
 
 
 class LanguageModel(nn.Module):
@@ -28,6 +24,7 @@ class LanguageModel(nn.Module):
         self.text_config = lm.config.get_text_config()
         self.own_attention_name = lm.config._attn_implementation
         self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
+        self.head_loss = HeadLoss.of(self.text_config)
         self.chunks_logits = isinstance(lm.get_output_embeddings(), nn.Linear)
         if self.chunks_logits:
             # Calling the head once per chunk would make ranks with different counts of chunks gather differently.
@@ -44,9 +41,10 @@ class LanguageModel(nn.Module):
         end: Tensor | None = None,
         each: bool = False,
     ) -> dict[str, Tensor]:
-        """The loss of predicting `labels` from the tokens at `loss_at`, or from all: summed, or for `each` label.
+        """The loss of predicting `labels` from the tokens at `loss_at`, or from all.
 
-        With `depth` and `end`, the one row of `ids` is a forest of prefix trees.
+        It is summed, unless no gradient is wanted and `each` is asked for. With `depth` and `end`, the one row of
+        `ids` is a forest of prefix trees.
         """
         inputs = {"input_ids": ids, "use_cache": False}
         if depth is not None and end is not None:
@@ -54,31 +52,12 @@ class LanguageModel(nn.Module):
         supervised = slice(None) if loss_at is None else loss_at
         if self.chunks_logits:
             hidden_MH = self.lm.base_model(**inputs).last_hidden_state.flatten(0, 1)[supervised]
-            losses_M = self._chunked_losses(hidden_MH, labels.flatten())
+            head = self.lm.get_output_embeddings()
+            losses_M = self.head_loss(hidden_MH, labels.flatten(), head.weight, head.bias)
         else:
             logits_MV = self.lm(**inputs).logits.flatten(0, 1)[supervised]
             losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
         return {"loss": losses_M if each else losses_M.sum()}
-
-    def _chunked_losses(self, hidden_MH: Tensor, labels_M: Tensor) -> Tensor:
-        """Logits exist for one chunk at a time. No labels make one empty chunk, so the head gets a gradient."""
-        head = self.lm.get_output_embeddings()
-        rows = max(1, LOGITS_AT_ONCE // head.out_features)
-        *earlier, last = zip(hidden_MH.split(rows), labels_M.split(rows), strict=True)
-        recomputed = [
-            checkpoint(self._losses, *chunk, head.weight, head.bias, use_reentrant=False) for chunk in earlier
-        ]
-        # The backward pass takes the last chunk first, so keeping its logits costs nothing.
-        return torch.cat([*recomputed, self._losses(*last, head.weight, head.bias)])
-
-    def _losses(self, hidden_MH: Tensor, labels_M: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
-        logits_MV = F.linear(hidden_MH, weight_VH, bias_V).float()
-        config = self.text_config
-        if (scale := (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)) != 1:
-            logits_MV = logits_MV * scale
-        if cap := getattr(config, "final_logit_softcapping", None):
-            logits_MV = cap * torch.tanh(logits_MV / cap)
-        return F.cross_entropy(logits_MV, labels_M, reduction="none")
 
     def use_trees(self, on: bool) -> None:
         self.lm.set_attn_implementation(TREE_ATTENTION if on else self.own_attention_name)

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardtune.configs.errors import first_line
 from shardtune.configs.train import TrainSettings
@@ -18,9 +18,11 @@ from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch
 from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
+from shardtune.trainers.lm.compiling import compile_model, undo_compiling
 from shardtune.trainers.lm.flex import FlexTree
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.weights import full_shape
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +86,53 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, ranks: 
     else:
         model.make_tree = flex
     return None
+
+
+def try_compiling(model: LanguageModel, batch: Batch, ranks: Ranks) -> str | None:
+    """Compile the training passes, and keep that if a real micro-batch gives the same loss and gradient. If not,
+    say why. The gradient is that of the embedded tokens, which leaves ZeRO's own untouched."""
+    tensors = {name: torch.as_tensor(array, device=ranks.device) for name, array in batch.items()}
+    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+    def gradient() -> Tensor:
+        torch.manual_seed(0)
+        return _head_gradient(model, ranks) if is_partitioned else _input_gradient(model, tensors)
+
+    def check() -> None:
+        expected = gradient()
+        compile_model(model, varying_shapes="loss_at" in batch)
+        _compare("the compiled gradient", gradient(), expected, model.lm.dtype)
+
+    with torch.enable_grad(), torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
+        if obstacle := _obstacle(check, ranks):
+            undo_compiling(model)
+    return obstacle
+
+
+def _input_gradient(model: LanguageModel, tensors: Batch) -> Tensor:
+    embedded: list[Tensor] = []
+
+    def note(module: nn.Module, inputs: object, output: Tensor) -> None:
+        embedded.append(output.requires_grad_())
+
+    with model.lm.get_input_embeddings().register_forward_hook(note):
+        try:
+            return torch.autograd.grad(model.train()(**tensors)["loss"], embedded)[0]
+        finally:
+            model.eval()
+
+
+def _head_gradient(model: LanguageModel, ranks: Ranks) -> Tensor:
+    """On random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
+    head = model.lm.get_output_embeddings()
+    vocabulary, width = full_shape(head.weight)
+    hidden, weight = (
+        torch.randn(rows, width, dtype=model.lm.dtype, device=ranks.device) * width**-0.25 for rows in (77, vocabulary)
+    )
+    bias = None if head.bias is None else weight.new_zeros(vocabulary).requires_grad_(head.bias.requires_grad)
+    labels = torch.randint(vocabulary, (len(hidden),), device=ranks.device)
+    loss = model.head_loss(hidden.requires_grad_(), labels, weight.requires_grad_(head.weight.requires_grad), bias)
+    return torch.autograd.grad(loss, hidden)[0]
 
 
 def wants_kernel(device: torch.device) -> bool:

@@ -16,7 +16,7 @@ from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.lm import export, lora
 from shardtune.trainers.lm.loading import empty_model, load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_head
+from shardtune.trainers.lm.probe import choose_head, try_compiling
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
 
@@ -62,6 +62,16 @@ class LanguageTask(Task):
     def check_model(self, ranks: Ranks) -> None:
         if obstacle := choose_head(self.model, ranks):
             log.warning("Computing logits for all tokens, which takes more memory: %s.", obstacle)
+
+    def speed_up(self, ranks: Ranks) -> None:
+        wanted = ranks.device.type == "cuda" if self.settings.compile is None else self.settings.compile
+        # With dropout, compiled code draws other random numbers, and could not be checked.
+        if wanted and not self.settings.dropout and not (self.settings.use_lora and self.settings.lora_dropout):
+            log.info("Compiling. --compile false starts sooner.")
+            examples = min(len(self.train), self.settings.total_batch_size // self.example_size(self.settings))
+            batch = self.train.share(1, range(examples), 0, ranks.world_size).batches[0]
+            if obstacle := try_compiling(self.model, batch, ranks):
+                log.warning("Going on without torch.compile: %s.", obstacle)
 
     def flops(self, share: Share) -> float:
         per_token, per_target, per_pair = self._multiplications

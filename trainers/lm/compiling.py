@@ -1,0 +1,47 @@
+"""torch.compile for the training passes. Evaluation and generation, with their many shapes, run as they are."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from shardtune.trainers.lm.loss import cross_entropies
+from shardtune.trainers.lm.model import LanguageModel
+
+
+def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
+    """Each layer is compiled on its own, and all share one result, so the wait does not grow with the depth.
+
+    ZeRO-3 gathers weights in hooks on a layer's parts, which a trace must not enter, and experts' shapes depend on the
+    data. There the loss alone is compiled.
+    """
+    model.head_loss.in_training = _compiled(cross_entropies, True)
+    for layer in _layers(model):
+        is_partitioned = any(hasattr(parameter, "ds_id") for parameter in layer.parameters())
+        if not is_partitioned and not any(name.endswith("experts") for name, _ in layer.named_modules()):
+            layer.forward = _in_training(layer, _compiled(type(layer).forward, varying_shapes or None))  # type: ignore[method-assign]
+
+
+def undo_compiling(model: LanguageModel) -> None:
+    model.head_loss.in_training = cross_entropies
+    for layer in _layers(model):
+        vars(layer).pop("forward", None)
+
+
+def _layers(model: LanguageModel) -> list[nn.Module]:
+    return [layer for layer in model.lm.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+@cache
+def _compiled(function: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=dynamic)
+
+
+def _in_training(layer: nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        return (compiled if layer.training else type(layer).forward)(layer, *arguments, **keywords)
+
+    return forward
