@@ -17,6 +17,7 @@ from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import ShardSet, shard_name
 from shardtune.data.load_modes import place
+from shardtune.trainers.feed import feed
 from shardtune.trainers.ranks import Ranks
 
 BATCH, SHARD_ROWS = 512, 10_000
@@ -53,7 +54,7 @@ def main():
         order = np.split(rng.permutation(rows), range(BATCH, rows, BATCH))
         per_row = PerRow(*([part.map() for part in each.parts] for each in ShardSet.open(folder).arrays.values()))
 
-        def through_loader(mode):
+        def through_loader(mode, threads=True):
             shards = ShardSet.open(folder)
             place(list(shards.arrays.values()), mode, ranks)
             examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), BATCH, SHUFFLE_WINDOW)
@@ -61,9 +62,8 @@ def main():
 
             def epoch():
                 number = next(epochs)
-                for start in range(0, rows, BATCH):
-                    [batch] = examples.share(number, range(rows)[start : start + BATCH], 0, 1).batches
-                    yield {name: torch.as_tensor(array) for name, array in batch.items()}
+                spans = ((number, range(rows)[start : start + BATCH]) for start in range(0, rows, BATCH))
+                return feed(examples, spans, ranks) if threads else (examples.share(*span, 0, 1) for span in spans)
 
             return epoch
 
@@ -72,6 +72,7 @@ def main():
             "bare np.take from one array in RAM, no labels": lambda: (whole.take(part, axis=0) for part in order),
             "loader, disk": through_loader("disk"),
             "loader, memory": through_loader("memory"),
+            "loader, disk, without its two threads": through_loader("disk", threads=False),
         }
         # In turns, so that a slow spell of the machine falls on all of them.
         turns = [

@@ -28,4 +28,4 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
-        """The part that `rank` takes of the examples at `positions` in this epoch's order."""
+        """The part that `rank` takes of the examples at `positions` in this epoch's order. Threads may overlap."""

@@ -19,7 +19,7 @@ def shard(settings: ShardSettings) -> None:
     if made.classes:
         print(f"  classes: {', '.join(made.classes[:20])}{', ...' * (len(made.classes) > 20)}")
     if made.val_rows:
-        print(f"The last {made.val_rows:,} rows are for validation, after a gap of {made.val_gap:,} that is left out.")
+        print(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

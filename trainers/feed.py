@@ -1,11 +1,11 @@
-"""Builds the next step's batches while this step runs."""
+"""Builds the next steps' batches while this step runs."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
 
+from shardtune.data.ahead import map_ahead
 from shardtune.data.examples import Examples, Share
 from shardtune.trainers.ranks import Ranks
 
@@ -13,8 +13,8 @@ from shardtune.trainers.ranks import Ranks
 def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[Share]:
     """This rank's share, as tensors, of each span: an epoch and positions in its order."""
 
-    def build(epoch: int, positions: range) -> Share:
-        share = examples.share(epoch, positions, ranks.rank, ranks.world_size)
+    def build(span: tuple[int, range]) -> Share:
+        share = examples.share(*span, ranks.rank, ranks.world_size)
         batches = [{name: tensor(array) for name, array in batch.items()} for batch in share.batches]
         return replace(share, batches=batches)
 
@@ -27,12 +27,4 @@ def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -
             torch.cuda.set_device(ranks.device)
 
     on_gpu = ranks.device.type == "cuda"
-    with ThreadPoolExecutor(1, "feed", choose_device) as worker:
-        ready = None
-        for span in spans:
-            upcoming = worker.submit(build, *span)
-            if ready:
-                yield ready.result()
-            ready = upcoming
-        if ready:
-            yield ready.result()
+    yield from map_ahead(build, spans, choose_device)

@@ -33,11 +33,12 @@ class DialogueExamples:
 
     def order(self, epoch: int) -> NDArray[np.int64]:
         """The samples' indices. Those of a conversation stay together, so that they meet in a step and share."""
-        if epoch not in self._orders:
+        if (order := self._orders.get(epoch)) is None:
             units = np.arange(len(self)) if self.shuffle_unit == "sample" else self.samples.table["conversation"]
             places = shuffled(units, int(units.max()) + 1, self.seed, epoch) if self.shuffle_unit else units
-            self._orders = {epoch: np.argsort(places, kind="stable")}
-        return self._orders[epoch]
+            order = np.argsort(places, kind="stable")
+            self._orders = {epoch: order}
+        return order
 
     def chosen(self, epoch: int, positions: range) -> list[Sample]:
         return [self.samples[index] for index in self.order(epoch)[positions.start : positions.stop]]

@@ -1,7 +1,6 @@
 """Feature shards for a training loop of your own."""
 
 import copy
-import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shardtune.configs.features import SHUFFLE_WINDOW
+from shardtune.data.ahead import map_ahead
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import LABELS, REAL_ROWS, ShardSet
@@ -72,10 +72,14 @@ class ShardDataset(Dataset[Pair]):
         examples = FeatureExamples(
             self._arrays, Split.whole(self._arrays[LABELS].starts), batch_size, shuffle_window, seed
         )
-        for start, stop in itertools.pairwise([*range(0, len(self), batch_size * world_size), len(self)]):
-            [batch] = examples.share(epoch, range(start, stop), rank, world_size).batches
+
+        def build(start: int) -> Pair:
+            [batch] = examples.share(epoch, range(len(self))[start : start + step], rank, world_size).batches
             real = batch.pop(REAL_ROWS)
-            yield _pair(batch if real.all() else {name: array[real] for name, array in batch.items()})
+            return _pair(batch if real.all() else {name: array[real] for name, array in batch.items()})
+
+        step = batch_size * world_size
+        return map_ahead(build, range(0, len(self), step))
 
 
 def _pair(arrays: Mapping[str, Array]) -> Pair:

@@ -1,5 +1,6 @@
 """A step's rows -> each rank's micro-batches."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,6 +32,7 @@ class FeatureExamples:
     _orders: dict[int, EpochOrder] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
+        self._ordering, self._augmenting = threading.Lock(), threading.Lock()
         self._length = int(self.selection.sizes(1).sum())
         for rows in self.arrays.values() if self.window else ():
             rows.keep_mapped = (self.window or 0) + 2
@@ -55,14 +57,16 @@ class FeatureExamples:
         """Batch norm needs two rows, and true ones, so filler is the rows next to these in the epoch's order."""
         size = max(len(real), min(2, self.batch_size, len(self)))
         start = max(real.stop - size, 0)
-        rows = self.order(epoch)[range(start, start + size)]
-        by_row = rows.argsort(kind="stable" if self.augment else None)  # so that each shard is visited once
+        with self._ordering:
+            rows = self.order(epoch)[range(start, start + size)]
+        by_row = rows.argsort()  # so that each shard is visited once
         rows, positions = rows[by_row], start + by_row
         batch: Batch = {name: array.take(rows) for name, array in self.arrays.items()}
         if self.relabel is not None:
             batch[LABELS] = self.relabel[on_host(batch[LABELS])]
         if self.augment:
-            batch = _augmented(batch, self.augment, [(self.seed, epoch, position) for position in positions.tolist()])
+            with self._augmenting:  # the user's function need not be safe for threads
+                batch = _augmented(batch, self.augment, [(self.seed, epoch, at) for at in positions.tolist()])
         batch[REAL_ROWS] = (positions >= real.start) & (positions < real.stop)
         return batch
 

@@ -4,7 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
-_WORDS = dict.fromkeys(("", "-", "?", "na", "n/a", "#n/a", "<na>", "null", "none"), math.nan) | {"true": 1, "false": 0}
+_WORDS = dict.fromkeys(("", "-", "?", "na", "n/a", "#n/a", "<na>", "null", "none"), math.nan)
+_WORDS |= {"true": 1.0, "false": 0.0}
 _SIGNS_AND_SPACES = str.maketrans({"\u2212": "-", "\ufeff": None})
 _GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(?:([,'\u2019\s])\d{3})(?:\1\d{3})*(?:\.\d*)?"),

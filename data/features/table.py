@@ -80,7 +80,7 @@ class Table:
         asked = [*self.settings.label_column, *self.settings.ignore_columns, self.settings.key_column or "0"]
         if {name.casefold() for name in asked if not _POSITION.fullmatch(name)} & {cell.casefold() for cell in first}:
             return True
-        below = [[row[at] for row in others if at < len(row) and row != first] for at in range(len(first))]
+        below = [[row[at] for row in others if at < len(row)] for at in range(len(first))]
         for cell, column in zip(first, below, strict=True):
             if is_text(cell) and 2 * sum(map(is_text, column)) < sum(map(bool, column)):
                 return True

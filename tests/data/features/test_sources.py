@@ -1,0 +1,180 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.features import numbered, stored
+
+TABLE = "width,height,kind\n1.5,20,cat\n-2.25,1300,dog\n0.5,7,cat\n"
+ROWS = [[1.5, 20], [-2.25, 1300], [0.5, 7]]
+
+
+@pytest.fixture
+def shard(shardtune):
+    """Gives the stored arrays, in the source's order and with text labels as text."""
+
+    def run(**flags):
+        printed = shardtune("shard", output_dir="out", shuffle=False, overwrite=True, **flags)
+        assert printed.status == 0, printed.err
+        manifest = json.loads(Path("out/manifest.json").read_text())
+        arrays = {name: stored("out", name).tolist() for name in manifest["arrays"]}
+        return arrays | ({"labels": [manifest["classes"][n] for n in arrays["labels"]]} if manifest["classes"] else {})
+
+    return run
+
+
+@pytest.fixture
+def refusal(shardtune):
+    def run(**flags):
+        printed = shardtune("shard", output_dir="refused", **flags)
+        assert printed.status == 2 and not Path("refused").exists(), printed.err
+        return printed.err
+
+    return run
+
+
+def csv(text, name="table.csv", encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "encoding"),
+    [
+        (TABLE, "kind", "utf-8"),
+        (TABLE, "KIND", "utf-8-sig"),
+        (TABLE, -1, "utf-8"),
+        (TABLE.partition("\n")[2], 2, "utf-8"),
+        (TABLE.replace(",", "\t").replace("\n", "\r\n"), "kind", "utf-16"),
+        (TABLE.replace(",", ";").replace(".", ",").replace("1300", "1.300"), "kind", "utf-8"),
+        (TABLE.replace("1300", '"1,300"').replace("-", "\u2212"), "kind", "utf-8"),
+        ("Pets,,\n\n" + TABLE.replace("\n", ",\n") + ",,\n", -1, "utf-8"),
+        (TABLE.replace("0.5", "width,height,kind\n0.5").replace(",", ", "), "kind", "utf-8"),
+        (",kind,width,height\n0,cat,1.5,20\n1,dog,-2.25,1.3E+03\n2,cat,.5,7\n", "kind", "utf-8"),
+    ],
+)
+def test_a_csv_as_people_save_it_gives_the_clean_files_rows(shard, text, column, encoding):
+    arrays = shard(features=csv(text, encoding=encoding), label_column=column)
+    assert arrays == {"features": ROWS, "labels": ["cat", "dog", "cat"]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels", "dtype"),
+    [
+        ("3 -1 3.0", [3, -1, 3], np.int32),
+        ("0.5 2 3", [0.5, 2, 3], np.float32),
+        ("None NA 猫", ["None", "NA", "猫"], np.int32),
+        ("1 2 3+", ["1", "2", "3+"], np.int32),
+        ("TRUE FALSE TRUE", ["TRUE", "FALSE", "TRUE"], np.int32),
+    ],
+)
+def test_labels_are_numbers_if_all_are_and_else_stay_text(shard, cells, labels, dtype):
+    text = "x,y\n" + "".join(f"1,{cell}\n" for cell in cells.split())
+    assert shard(features=csv(text), label_column="y")["labels"] == labels
+    assert stored("out", "labels").dtype == dtype
+
+
+def test_columns_can_be_ignored_several_can_be_labels_and_gaps_are_nan(shard):
+    text = "day,a,b,c\nMon,,2,3\nTue,N/A,5,6\nWed,true,8,9\n"
+    arrays = shard(features=csv(text), label_column=["c", "b"], ignore_columns="day", fill=-1)
+    assert arrays == {"features": [[-1], [-1], [1]], "labels": [[3, 2], [6, 5], [9, 8]]}
+
+
+def test_a_header_of_numbers_needs_saying(shard):
+    assert shard(features=csv("0,1,2\n5,6,7\n"), label_column=-1, header=True)["features"] == [[5, 6]]
+
+
+@pytest.mark.parametrize("text", ["kind\ncat\ndog\ncat\n", "cat\ndog\ncat\n"])
+def test_labels_can_be_a_csv_of_their_own(shard, text):
+    np.save("x.npy", ROWS)
+    assert shard(features="x.npy", labels=csv(text))["labels"] == ["cat", "dog", "cat"]
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "message"),
+    [
+        (TABLE, "knd", "Did you mean kind?"),
+        (TABLE, 3, "a number from 0 to 2"),
+        (TABLE, None, "--label_column"),
+        (TABLE.replace("1300", "13O0"), "kind", "line 3, column height: '13O0' is not a number"),
+        (TABLE.replace("1300", "1_300"), "kind", "line 3, column height"),
+        (TABLE.replace("1300,", ""), "kind", "line 3: 2 cells in a table of 3"),
+        (TABLE.replace("dog", ""), "kind", "line 3: the label is missing"),
+        ("a,b\n1,0.5\n2,oops\n3,1.5\n", "b", "line 3: the label 'oops' is not a number"),
+        ("a\tb\n1,234\t0\n2,500\t1\n", "b", "line 2: the comma in 1,234 may be"),
+        ("a,b\n", "b", "a header and no rows"),
+        ("", "b", "is empty"),
+    ],
+)
+def test_a_bad_csv_is_refused_by_line_and_cause(refusal, text, column, message):
+    assert message in refusal(features=csv(text), label_column=column)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_an_npz_gives_its_arrays_by_their_usual_or_given_names(shard, refusal, save, order):
+    features = np.array(numbered(3, 2, 2)[0], order=order)
+    expected = {"features": features.tolist(), "labels": ["b", "a", "b"]}
+    save("usual.npz", X=features, y=np.array(["b", "a", "b"]))
+    assert shard(features="usual.npz") == expected
+    save("own.npz", windows=features, kinds=np.array([b"b", b"a", b"b"]))
+    assert shard(features="own.npz:windows", labels="own.npz:kinds") == expected
+    assert "holds the arrays windows, kinds" in refusal(features="own.npz")
+
+
+def samples(folder, names, shape=(2, 2)):
+    """Each file is filled with the number in its name."""
+    Path(folder).mkdir()
+    for name in names:
+        np.save(f"{folder}/{name}.npy", np.full(shape, int("".join(filter(str.isdigit, name)))))
+    return folder
+
+
+@pytest.mark.parametrize("keys", ["img_010 img_002 img_001", "10 2 1", "img_010.png img_002.png img_001.png"])
+def test_images_masks_and_a_csv_are_joined_by_key(shard, keys):
+    images = samples("images", ["img_001", "img_002", "img_010"])
+    masks = samples("masks", ["img_001_mask", "img_002_mask", "img_010_mask"])
+    Path("images/._img_001.npy").write_text("left by macOS")
+    table = csv("id,extra\n" + "".join(f"{key},{n}\n" for key, n in zip(keys.split(), (10, 2, 1), strict=True)))
+    arrays = shard(features=[f"image={images}", f"table={table}"], labels=masks, key_column="id")
+    assert {name: np.reshape(rows, (3, -1))[:, 0].tolist() for name, rows in arrays.items()} == {
+        name: [10, 2, 1] for name in ("image", "table", "labels")
+    }
+
+
+def test_two_csvs_are_joined_by_key_and_a_folder_goes_with_an_array_in_natural_order(shard):
+    flags = {"features": csv("id,x\nb,2\na,1\n"), "labels": csv("id,y\na,one\nb,two\n", "y.csv"), "key_column": "id"}
+    assert shard(**flags) == {"features": [[2], [1]], "labels": ["two", "one"]}
+    np.save("y.npy", [9, 10])
+    assert shard(features=samples("rows", ["10", "9"], ()), labels="y.npy") == {"features": [9, 10], "labels": [9, 10]}
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "message"),
+    [
+        ("id,y\np1,0\np2,1\n", None, "Give --key_column"),
+        ("id,y\np1,0\n", "id", "table.csv has nothing for 1 of the keys in images: p2."),
+        ("id,y\np1,0\np2,1\np3,1\n", "id", "images has nothing for 1 of the keys"),
+        ("id,y\np1,0\np2,1\np2,1\n", "id", "has the key 'p2' 2 times"),
+    ],
+)
+def test_a_join_that_would_lose_or_guess_is_refused(refusal, text, key, message):
+    assert message in refusal(features=samples("images", ["p1", "p2"]), labels=csv(text), key_column=key)
+
+
+def test_bad_arrays_are_refused_by_name(refusal):
+    np.save("y.npy", [0, 1])
+    np.save("objects.npy", np.array([{}, {}]))
+    np.save("complex.npy", np.zeros(2, complex))
+    np.save("empty.npy", np.zeros((0, 2)))
+    Path("cut.npy").write_bytes(Path("y.npy").read_bytes()[:-3])
+    Path("text.npy").write_text("1,2")
+    Path("cut.npz").write_bytes(b"PK\x03\x04 and no more")
+    np.save(f"{samples('ragged', ['1'])}/2.npy", np.zeros(3))
+    causes = {"objects.npy": "never loaded", "complex.npy": "complex128", "empty.npy": "no rows", "ragged": "one shape"}
+    causes |= {"cut.npy": "cut short", "text.npy": "not a .npy", "cut.npz": "damaged", "absent.npy": "does not exist"}
+    for name, cause in causes.items():
+        message = refusal(features=name, labels="y.npy")
+        assert name in message and cause in message
+    assert "need a name each" in refusal(features=["y.npy", "cut.npy"], labels="y.npy")
