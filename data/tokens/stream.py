@@ -1,15 +1,17 @@
 """Any number of shards as one run of tokens."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.data.rows import Array, Rows, StoredArray
 
-_MAPPED_AT_ONCE = 128
+_MAPPED_AT_ONCE = min(os.sysconf("SC_OPEN_MAX") // 4, 16_384)
 """Each mapping holds a file descriptor, and some systems give a process only 1,024."""
 
 
@@ -23,7 +25,7 @@ class Stream:
 
     @classmethod
     def of(cls, shards: Sequence[StoredArray]) -> Self:
-        tokens = Rows(shards, _MAPPED_AT_ONCE)
+        tokens = Rows(shards)
         return cls(tokens, 0, len(tokens))
 
     def __len__(self) -> int:
@@ -37,13 +39,37 @@ class Stream:
         """It lets go of the shards that it does not reach, lest they be loaded into memory."""
         stop = min(self.start + count, self.stop)
         reached = self.shards[: self.tokens.starts.searchsorted(stop)]
-        return Stream(self.tokens if reached == self.shards else Rows(reached, _MAPPED_AT_ONCE), self.start, stop)
+        return Stream(self.tokens if reached == self.shards else Rows(reached), self.start, stop)
 
     def shard_at(self, position: int) -> StoredArray:
         return self.shards[self.tokens.starts.searchsorted(self.start + position, "right") - 1]
 
     def rows(self, starts: NDArray[np.int64], length: int) -> Array:
-        """The `length` tokens from each of `starts`, which ascend. The stream's last token stands in for any beyond."""
-        places = (self.start + starts)[:, None] + np.arange(length)
-        places[-1:] = places[-1:].clip(max=self.stop - 1)
-        return self.tokens.take(places, np.int64)
+        """The `length` tokens from each of `starts`, which ascend. Past the stream's end they are padding."""
+        places, held = self.start + starts, self.tokens.held
+        if held is not None and not isinstance(held, np.ndarray):  # on a GPU
+            return self.tokens.take((places[:, None] + np.arange(length)).clip(max=self.stop - 1), np.int64)
+        # Copying a window at a time is several times faster than indexing each token.
+        rows = np.zeros((len(places), length), self.tokens.dtype)
+        edges = self.tokens.starts if held is None else np.array([0, len(held)])
+        indices = edges.searchsorted(places, "right") - 1
+        plan = np.stack([indices, places - edges[indices], np.minimum(length, self.stop - places)], 1).tolist()
+        current, ids = -1, rows
+        for row, (index, offset, count) in zip(rows, plan, strict=True):
+            filled = 0
+            while filled < count:  # a window may run on into the next shards
+                if index != current:
+                    current, ids = index, self._ids(index) if held is None else held
+                piece = ids[offset : offset + count - filled]
+                row[filled : filled + len(piece)] = piece
+                filled, index, offset = filled + len(piece), index + 1, 0
+        return rows
+
+    def _ids(self, index: int) -> NDArray[Any]:
+        self.shards[index].check()
+        return self._mapped(index)
+
+    @cached_property
+    def _mapped(self) -> Callable[[int], NDArray[Any]]:
+        shards = self.shards
+        return lru_cache(_MAPPED_AT_ONCE)(lambda index: shards[index].map())

@@ -15,8 +15,6 @@ from shardtune.data.rows import Array, on_host
 from shardtune.data.tokens.shards import foreign_id
 from shardtune.data.tokens.stream import Stream
 
-_FILLER = np.zeros((1, 3), np.int64)
-
 
 @dataclass(frozen=True)
 class Windows:
@@ -43,8 +41,7 @@ class Windows:
 
     def window(self, number: int) -> list[int]:
         starts = self._starts(np.array([number]))
-        ids: list[int] = self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()
-        return ids
+        return list(map(int, self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()))
 
     def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
         numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
@@ -52,11 +49,11 @@ class Windows:
             numbers = np.sort(shuffled(numbers, len(self), self.seed, epoch))
         starts = self._starts(numbers)
         targets = np.minimum(self.length, len(self.stream) - 1 - starts)
-        rows, my_targets = self._read(starts[rank::world_size]), targets[rank::world_size]
+        (ids, labels), mine = _inputs_and_labels(self._read(starts[rank::world_size])), targets[rank::world_size]
         most_rows = -(-len(starts) // world_size)
         cuts = (slice(first, first + self.batch_size) for first in range(0, most_rows, self.batch_size))
         return Share(
-            batches=[_batch(rows[cut], int(my_targets[cut].sum())) for cut in cuts],
+            batches=[_batch(ids[cut], labels[cut], int(mine[cut].sum())) for cut in cuts],
             supervised=int(targets.sum()),
             samples=len(starts),
             tokens=int(targets.sum()),
@@ -76,9 +73,18 @@ class Windows:
         return rows
 
 
-def _batch(rows: Array, targets: int) -> Batch:
+def _inputs_and_labels(rows: Array) -> tuple[Array, Array]:
+    if not isinstance(rows, np.ndarray):
+        return rows[:, :-1].contiguous(), rows[:, 1:].contiguous()
+    # The allocator reuses one large block from step to step. Many small ones cost more in page faults than all else.
+    ids, labels = np.stack([rows[:, :-1], rows[:, 1:]], dtype=np.int64, casting="unsafe")
+    return ids, labels
+
+
+def _batch(ids: Array, labels: Array, targets: int) -> Batch:
     """A short window can only be the last row, and causal attention keeps its padding from all that counts."""
-    rows = rows if targets else _FILLER
-    labels = rows[:, 1:].flatten()
-    batch = {"ids": rows[:, :-1].flatten().reshape(len(rows), -1), "labels": labels[:targets]}
+    if not targets:  # filler
+        ids = labels = np.zeros((1, 2), np.int64)
+    labels = labels.reshape(-1)
+    batch = {"ids": ids, "labels": labels[:targets]}
     return batch if targets == len(labels) else batch | {"loss_at": np.arange(targets)}

@@ -1,3 +1,4 @@
+import shutil
 import tempfile
 import tracemalloc
 from pathlib import Path
@@ -72,11 +73,14 @@ def test_a_limit_takes_the_same_windows_each_time_from_all_of_the_stream():
     assert windows.targets == windows.share(1, range(4), 0, 1).supervised == 16
 
 
-def test_tokens_held_as_a_tensor_give_the_same_batches():
+@pytest.mark.parametrize("held", [np.arange(39, dtype=np.uint16), torch.arange(39, dtype=torch.int16)], ids=type)
+def test_tokens_held_in_memory_or_on_a_device_give_the_same_batches(held):
     windows = Windows(counting([20, 19]), 4, 3, 1000, seed=0)
     from_disk = [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)]
-    windows.stream.tokens.hold(torch.arange(39, dtype=torch.int16))
+    windows.stream.tokens.hold(held)
+    shutil.rmtree("shards")
     assert [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)] == from_disk
+    assert targets_of(windows.share(1, range(1), 1, 2)) == []
 
 
 def test_a_foreign_id_that_turns_up_in_a_batch_names_its_shard():
@@ -93,7 +97,8 @@ def test_a_shard_that_is_lost_in_mid_run_is_named(spoil):
         windows.share(2, range(5), 0, 1)
 
 
-def test_neither_memory_nor_open_files_grow_with_the_corpus():
+def test_neither_memory_nor_open_files_grow_with_the_corpus(monkeypatch):
+    monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", 128)
     Path("part.bin").write_bytes(bytes(2_000_000))
     open_files = len(list(Path("/dev/fd").iterdir()))
     tracemalloc.start()
