@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,11 +18,13 @@ from shardtune.data.sources import expand
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.manifest import Manifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
-from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids, split_of
+from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, named, open_shard, sample_ids, split_of
 from shardtune.data.tokens.stream import Stream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
 
 GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]
 """Shards need none, so it is asked for only if there is raw text."""
@@ -77,12 +80,18 @@ def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetToke
 def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
     """The files of --data and those of --val_data. One that both name is validated on, and not trained on."""
     files, val_files = _files(settings.data), _files(settings.val_data)
+    if not any(map(is_shard, files)) and "train" in map(split_of, files):  # as wiki.train.raw beside wiki.valid.raw
+        if settings.val_ratio and not val_files:
+            val_files = [file for file in files if split_of(file) == "val"]
+        if apart := [file.name for file in files if split_of(file) in ("val", "test")]:
+            log.info("Not trained on, as their names ask: %s.", named(apart))
+            files = [file for file in files if split_of(file) not in ("val", "test")]
     if any(is_shard(file) and split_of(file) == "val" for file in val_files):
         val_files = [file for file in val_files if split_of(file) == "val" or is_manifest(file)]
     if held_out := {file.resolve() for file in val_files if not is_manifest(file)}:
         files = [file for file in files if file.resolve() not in held_out]
         if all(map(is_manifest, files)):
-            raise UserError(f"--val_data takes all of {_named(settings.data)}, and leaves nothing to train on.")
+            raise UserError(f"--val_data takes all of {named(settings.data)}, and leaves nothing to train on.")
     return files, val_files
 
 
@@ -110,7 +119,7 @@ def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_token
     entry, shards = tokenise_once(files, settings, get_tokenizer())
     if (highest := entry.facts["highest_id"]) >= vocab_size:
         raise UserError(
-            f"The tokenizer gives the id {highest} for {_named(files)}, but the model has only {vocab_size} "
+            f"The tokenizer gives the id {highest} for {named(files)}, but the model has only {vocab_size} "
             "embeddings. Use the tokenizer that belongs to the model."
         )
     return Source(shards, {}, entry)
@@ -126,11 +135,11 @@ def _split(settings: TrainSettings, data: Source, val_data: Source | None = None
     whole = _stream(shards)
 
     if val_data:
-        return whole, _stream(val_data.shards), "--val_data"
+        return whole, _stream(val_data.shards), "--val_data" if settings.val_data else "the files named val"
     if not settings.val_ratio:
         return whole, None, "none (--val_ratio 0)" + ", and the files named val are left out" * bool(marked)
     if marked:
-        return whole, _stream(marked), f"the files named val ({_named([shard.path.name for shard in marked])})"
+        return whole, _stream(marked), f"the files named val ({named([shard.path.name for shard in marked])})"
     first, *others = whole.shards
     if others and not data.entry:
         return _stream(others), _stream([first]), f"the first of {len(whole.shards):,} shards ({first.path.name})"
@@ -143,7 +152,7 @@ def _split(settings: TrainSettings, data: Source, val_data: Source | None = None
 
 def _stream(shards: list[StoredArray]) -> Stream:
     if sum(map(length_of, shards)) < 2:
-        raise UserError(f"There is no token to predict in {_named([shard.path for shard in shards])}. Give more data.")
+        raise UserError(f"There is no token to predict in {named([shard.path for shard in shards])}. Give more data.")
     return Stream.of(list(filter(length_of, shards)))
 
 
@@ -158,7 +167,3 @@ def _inspect(shards: list[StoredArray], vocab_size: int) -> dict[StoredArray, in
                     raise foreign_id(shard, token, vocab_size)
             checksums[shard] = zlib.crc32(ids.data, checksums[shard])
     return checksums
-
-
-def _named(paths: Sequence[Path | str]) -> str:
-    return f"{paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)

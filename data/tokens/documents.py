@@ -1,6 +1,7 @@
 """Text files, records and streamed data sets -> documents."""
 
 import logging
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from shardtune.configs.files import open_text
 from shardtune.data.records import Record, read_records
 from shardtune.data.sources import expand
 from shardtune.data.tokens.manifest import is_manifest
-from shardtune.data.tokens.shards import is_shard
+from shardtune.data.tokens.shards import is_shard, named
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ Document = Iterable[str]
 _BLOCK_CHARS = 1 << 16
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
-_NOTES = ("readme", "license", "licence", "notice", "source")
+_NOTES = re.compile(r"(readme|licen[cs]e|notice)\.\w+|source\.md|dataset_infos?\.json", re.I)
 _DIALOGUE_FIELDS = ("messages", "conversations", "conversation", "continuation", "instruction", "prompt", "task")
 _SECTIONS = {"Instruction": ("instruction",), "Context": ("context", "input"), "Response": ("response", "output")}
 
@@ -40,7 +41,7 @@ def text_files(paths: Sequence[Path]) -> list[Path]:
         if shard := next(filter(is_shard, data), None):
             raise UserError(f"{shard} is a token shard, where text was expected. Give either shards or text.")
         if others := sorted(set(found) - set(data)):
-            log.info("Left out %d files of %s that are not data, such as %s.", len(others), path, others[0].name)
+            log.info("Left out of %s as not data: %s.", path, named([file.name for file in others]))
         files += data
     return files
 
@@ -94,8 +95,8 @@ def _suffix(path: Path) -> str:
 
 
 def _is_data(path: Path) -> bool:
-    is_note = _suffix(path) in _TEXT_SUFFIXES and path.stem.lower() in _NOTES
-    return _suffix(path) in _TEXT_SUFFIXES + _RECORD_SUFFIXES and not is_note and not is_manifest(path)
+    is_about_data = _NOTES.fullmatch(path.name) or is_manifest(path)
+    return _suffix(path) in _TEXT_SUFFIXES + _RECORD_SUFFIXES and not is_about_data
 
 
 def _opens_with_object(path: Path) -> bool:

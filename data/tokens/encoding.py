@@ -82,6 +82,8 @@ class Encoder:
         texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
         if self._backend is None:
             return list(self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"])
+        if len(texts) == 1:  # as a batch it would queue behind those under way
+            return [self._backend.encode(texts[0], add_special_tokens=False).ids]
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _pieces(self, document: Document) -> Iterator[_Piece]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config
+from shardtune.configs.files import read_config, reading
 from shardtune.data.rows import StoredArray
 from shardtune.data.tokens.shards import foreign_id, length_of
 
@@ -43,7 +43,11 @@ def manifest_path(folder: Path, name: str) -> Path:
 
 
 def is_manifest(path: Path) -> bool:
-    return path.name.endswith(_ENDING)
+    """Other tools name their files like this too."""
+    if not path.name.endswith(_ENDING) or not path.is_file():
+        return False
+    with reading(path), path.open("rb") as file:
+        return FORMAT.encode() in file.read(4096)
 
 
 def name_of_set(shard: Path) -> str | None:
@@ -54,8 +58,8 @@ def name_of_set(shard: Path) -> str | None:
 def find_manifests(files: Sequence[Path]) -> dict[Path, Manifest]:
     """Those among `files`, and those that stand beside the shards among them."""
     sets = dict.fromkeys((file.parent, name) for file in files if (name := name_of_set(file)))
-    paths = dict.fromkeys([*filter(is_manifest, files), *(manifest_path(*each) for each in sets)])
-    return {path: manifest for path in paths if path.is_file() and (manifest := _read(path))}
+    paths = dict.fromkeys([*files, *(manifest_path(*each) for each in sets)])
+    return {path: _read(path) for path in paths if is_manifest(path)}
 
 
 def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray], vocab_size: int, whole: bool) -> None:
@@ -76,10 +80,8 @@ def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray],
         )
 
 
-def _read(path: Path) -> Manifest | None:
+def _read(path: Path) -> Manifest:
     values = read_config(path)
-    if values.get("format") != FORMAT:  # another tool's
-        return None
     if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this shardtune reads up to {FORMAT_VERSION}. Upgrade it.")
     try:

@@ -52,12 +52,23 @@ def test_eval_steps_caps_validation_whatever_the_layout(plan):
         ("a.jsonl", {"body": prose(30)}, {"text_field": "body"}, "tokens"),
         ("a.txt", prose(30), {}, "tokens"),
         ("a.txt", tiny.item("other: Hello"), {}, "dialogue"),
+        ("train_manifest.json", tiny.item("other: Hello"), {}, "dialogue"),
         ("a.jsonl", tiny.item("other: Hello", text="a note"), {}, "dialogue"),
         ("a.jsonl", {"instruction": "Say", "context": "", "response": "yes"}, {"task": "tokens"}, "tokens"),
     ],
 )
 def test_the_task_is_told_from_the_data(plan, name, record, flags, task):
     assert plan(data=tiny.write_jsonl(name, [record]), **flags)["task"] == task
+
+
+def test_text_files_that_are_named_for_their_splits_stay_apart(shardtune, models):
+    Path("wiki").mkdir()
+    for split, text in {"train": "the tide", "valid": "a gull", "test": "no"}.items():
+        Path(f"wiki/wiki.{split}.raw").write_text(text)
+    samples = shardtune("preview", model=models(), data="wiki", json=True).json_lines()
+    texts = [(sample["split"], sample["prompt"] + sample["target"]) for sample in samples]
+    assert texts == [("train", "the tide<eos>"), ("val", "a gull<eos>")]
+    assert "Prepare each split apart" in shardtune("prepare", data="wiki", tokenizer=models(), output_dir="out").err
 
 
 def test_a_preview_shows_each_window_of_raw_text(shardtune, models):
