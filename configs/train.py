@@ -1,7 +1,7 @@
 """The settings of a training run. Each is declared here once, as flag, config key and help text."""
 
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -75,10 +75,20 @@ class BatchSettings(Settings):
     total_batch_size: int = Field(
         64, ge=1, description="Samples (default 64), tokens (524,288) or rows (512) in a step, over all ranks."
     )
-    batch_size: int = Field(4, ge=1, description="A micro-batch holds this many rows, or this x max_length tokens.")
+    batch_size: int = Field(
+        4, ge=1, description="A micro-batch holds this many rows, or this x max_length tokens; auto for the most that fit."
+    )
+    auto_batch_size: bool = Field(False, description="The same as --batch_size auto.")
     gradient_accumulation_steps: int | None = Field(
         None, ge=1, description="Sets the total to batch_size x this x ranks. Default: derived from the total."
     )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("batch_size") != "auto":
+            return values
+        return {name: value for name, value in values.items() if name != "batch_size"} | {"auto_batch_size": True}
 
 
 class OptimizerSettings(Settings):
@@ -184,6 +194,7 @@ class PlanSettings(TrainSettings):
     """Plan"""
 
     world_size: int = Field(1, ge=1, description="The number of ranks to plan for.")
+    gpu: str | None = Field(None, description="H100, H200, B200, A100, L40S, ... or cpu. Default: this one's, else H100.")
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")
 
 

@@ -25,6 +25,8 @@ class Share:
 class Examples(Protocol):
     """A split of a task's data, in an order that depends on the epoch and on nothing about the ranks."""
 
+    batch_size: int
+
     def __len__(self) -> int: ...
 
     def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:

@@ -8,10 +8,12 @@ from shardtune.launch.console import run_command
 
 
 def plan(settings: PlanSettings) -> None:
-    """Show the samples, batches and steps of a run. Takes train's flags and loads no weights."""
-    from shardtune.trainers.plan import make_plan
+    """Show a run's samples, steps, memory and time. Takes train's flags, loads no weights and needs no GPU."""
+    from shardtune.trainers.hardware import device_to_plan_for
+    from shardtune.trainers.plan import estimate_without_data, make_plan
 
-    planned = make_plan(settings, settings.world_size)
+    work_out = estimate_without_data if settings.model and not settings.data else make_plan
+    planned = work_out(settings, settings.world_size, device_to_plan_for(settings.gpu))
     print(json.dumps(planned.figures()) if settings.as_json else "\n".join(planned.lines()))
 
 

@@ -101,6 +101,10 @@ class DialogueTask(LanguageTask):
         elif counts.derivable - counts.derived >= counts.items:
             yield f"Hint: --extractor expanded would give up to {counts.items + counts.derivable:,} samples."
 
+    def advice(self) -> dict[str, str]:
+        has_more = self.counts.derivable_from_messages or self.counts.derivable >= self.counts.items
+        return {"extractor": "expanded" if has_more else "continuation"}
+
     def _tokens_computed(self, world_size: int) -> int:
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""
         size, alone, packed = self.settings.total_batch_size, 0, 0

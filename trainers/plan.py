@@ -1,18 +1,24 @@
 """All that is decided before weights load. Mistakes in settings and data end here."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from shardtune.configs.demo import DEMO
+from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
 from shardtune.data.sources import expand
 from shardtune.trainers.dialogue import DialogueTask
 from shardtune.trainers.features.task import FeaturesTask
+from shardtune.trainers.estimate import Estimate, Work
+from shardtune.trainers.hardware import device_at_hand
+from shardtune.trainers.lm.loading import empty_model, load_config
+from shardtune.trainers.lm.sizes import Sizes
+from shardtune.trainers.lm.task import LanguageTask
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.task import Task
 from shardtune.trainers.tokens import TokensTask
@@ -31,6 +37,7 @@ class Plan:
     task: Task
     batching: Batching
     schedule: Schedule
+    estimate: Estimate
     engine_config: dict[str, Any]
     data_figures: dict[str, Any]
     data_lines: list[str]
@@ -49,11 +56,14 @@ class Plan:
             "steps_per_epoch": self.schedule.steps_per_epoch,
             "total_steps": self.schedule.total_steps,
             "warmup_steps": self.schedule.warmup_steps,
+            **self.estimate.figures(),
+            **{f"recommended_{name}": value for name, value in self.task.advice().items()},
         }
 
     def lines(self) -> list[str]:
         settings, batching, schedule = self.settings, self.batching, self.schedule
         stage = self.engine_config["zero_optimization"]["stage"]
+        *table, advice = self.estimate.lines()
         return [
             f"Model: {settings.model}, {settings.precision}, ZeRO-{stage}, world size {batching.world_size}",
             *self.data_lines,
@@ -62,12 +72,17 @@ class Plan:
             *filter(None, [batching.waste_note()]),
             f"Steps: {schedule.total_steps:,} in all, {schedule.steps_per_epoch:,} an epoch; learning rate "
             f"{settings.learning_rate:g}, {settings.lr_schedule} after {schedule.warmup_steps} of warm-up",
+            *table,
+            " ".join([advice, *(f"--{name} {value}" for name, value in self.task.advice().items())]),
         ]
 
 
-def make_plan(settings: TrainSettings, world_size: int, continuing: TrainSettings | None = None) -> Plan:
+def make_plan(
+    settings: TrainSettings, world_size: int, device: Device | None = None, continuing: TrainSettings | None = None
+) -> Plan:
     """A run that is `continuing` keeps its total batch and its warm-up, whatever its ranks and length are now."""
-    kind, settings = _settle(settings)
+    device = device or device_at_hand()
+    kind, settings = _settle(settings, device)
     if continuing:
         settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(
             total_batch_size=continuing.total_batch_size, warmup_steps=continuing.warmup_steps
@@ -76,6 +91,12 @@ def make_plan(settings: TrainSettings, world_size: int, continuing: TrainSetting
     settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
 
     task = kind(settings)
+    estimate = Estimate(settings, task.footprint(), device, world_size)
+    if settings.auto_batch_size:
+        size = estimate.largest_batch_size(-(-batching.examples_per_step // world_size))
+        settings, batching = settings.with_values(batch_size=size), replace(batching, batch_size=size)
+        task.use_batch_size(size)
+
     schedule = Schedule(settings, len(task.train), batching.examples_per_step)
     if settings.early_stopping_patience and task.val is None:
         raise UserError("--early_stopping_patience needs validation data. Raise --val_ratio or give --val_data.")
@@ -85,16 +106,34 @@ def make_plan(settings: TrainSettings, world_size: int, continuing: TrainSetting
             schedule.total_steps,
         )
     settings = settings.with_values(max_epochs=schedule.max_epochs, warmup_steps=schedule.warmup_steps)
+    estimate = replace(estimate, settings=settings, work=_work(task, schedule, world_size))
     config = engine_config(settings, batching.accumulation_steps)
-    return Plan(settings, task, batching, schedule, config, *task.report(world_size))
+    return Plan(settings, task, batching, schedule, estimate, config, *task.report(world_size))
+
+
+def estimate_without_data(settings: TrainSettings, world_size: int, device: Device) -> Estimate:
+    """The memory of a language model, which its config alone decides."""
+    settings = adopt_zero_config(LanguageTask.with_defaults(settings))
+    settings = settings.with_values(precision=_precision(settings.precision, device))
+    lm = empty_model(load_config(settings.model, settings.trust_remote_code), settings.trust_remote_code)
+    estimate = Estimate(settings, Sizes(lm, settings).footprint(), device, world_size)
+    return estimate.but(batch_size=estimate.largest_batch_size(1024)) if settings.auto_batch_size else estimate
+
+
+def _work(task: Task, schedule: Schedule, world_size: int) -> Work:
+    """Judged by the first step, which is a fair draw from the data."""
+    share = task.train.share(1, schedule.step(1).positions, 0, world_size)
+    last = schedule.step(schedule.total_steps)
+    examples = (last.epoch - 1) * len(task.train) + last.positions.stop
+    return Work(task.flops(share), len(share.batches), examples / len(schedule.step(1).positions))
 
 
 def open_task(settings: TrainSettings) -> Task:
-    kind, settings = _settle(settings)
+    kind, settings = _settle(settings, device_at_hand())
     return kind(settings)
 
 
-def _settle(settings: TrainSettings) -> tuple[type[Task], TrainSettings]:
+def _settle(settings: TrainSettings, device: Device) -> tuple[type[Task], TrainSettings]:
     """The task, and the settings with all that follows from it, from the DeepSpeed file and from the device."""
     if not settings.model and not settings.data:
         log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
@@ -109,14 +148,14 @@ def _settle(settings: TrainSettings) -> tuple[type[Task], TrainSettings]:
     kind = TASKS[name]
     settings = kind.with_defaults(settings.with_values(task=name))
     settings = adopt_zero_config(settings, kind.example_size(settings))
-    settings = settings.with_values(precision=_precision(settings.precision))
+    settings = settings.with_values(precision=_precision(settings.precision, device))
     if settings.min_lr > settings.learning_rate:
         raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
     return kind, settings
 
 
-def _precision(asked: Precision) -> Precision:
+def _precision(asked: Precision, device: Device) -> Precision:
     if asked != "auto":
         return asked
-    # Asking for the capability, unlike `is_bf16_supported`, does not start a CUDA context on GPU 0 in every rank.
-    return "bf16" if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8 else "fp32"
+    is_old = not find_gpu(device.name) and not device.is_cpu and torch.cuda.get_device_capability()[0] < 8
+    return "fp32" if device.is_cpu or is_old else "bf16"

@@ -32,6 +32,7 @@ def run_training(settings: TrainSettings) -> Path:
             start.folder.check_shared(ranks)
         plan = start.plan(settings, ranks.world_size)
         ranks.check_same("data", plan.task.fingerprint)
+        ranks.check_same("batch size", plan.batching.batch_size)
         state = ranks.from_main(lambda: start.state(plan))
         if ended := start.ended_at(state):
             log.info("This run is finished, after step %d. %s", ended.step, _result(ended, start.folder))

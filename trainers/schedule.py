@@ -22,6 +22,8 @@ class Batching:
     def of(cls, settings: TrainSettings, world_size: int, example_size: int = 1) -> Self:
         total, batch_size = settings.total_batch_size, settings.batch_size
         if accumulation := settings.gradient_accumulation_steps:
+            if settings.auto_batch_size:
+                raise UserError("--batch_size auto needs --total_batch_size, and not --gradient_accumulation_steps.")
             total = batch_size * accumulation * world_size * example_size
             if settings.given().get("total_batch_size", total) != total:
                 length = f" x --max_length {example_size}" if example_size > 1 else ""

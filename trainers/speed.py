@@ -5,28 +5,16 @@ import time
 import psutil
 import torch
 
+from shardtune.configs.devices import GIB
 from shardtune.data.examples import Share
+from shardtune.trainers.hardware import device_at_hand
 from shardtune.trainers.ranks import Ranks
-
-_GIB = 2**30
-
-# Dense 16-bit TFLOP/s from the makers' data sheets. The first name that is part of the device's name counts.
-_PEAK_TFLOPS = {
-    "B200": 2250,
-    "H200 NVL": 835,
-    "H200": 989,
-    "H100 NVL": 835,
-    "H100 PCIe": 756,
-    "H100": 989,
-    "A100": 312,
-    "L40S": 362,
-}
 
 
 class Speedometer:
     def __init__(self, ranks: Ranks) -> None:
         self.device = ranks.device
-        self.peak_flops = _peak_flops(ranks.device) * ranks.world_size
+        self.peak_flops = device_at_hand().tflops * 1e12 * ranks.world_size
         self.process = psutil.Process()
         self.started = self.waited = 0.0
 
@@ -48,24 +36,6 @@ class Speedometer:
             "train/samples_per_second": share.samples / seconds,
             "train/tokens_per_second": share.tokens / seconds,
             "train/mfu": flops / seconds / self.peak_flops,
-            "memory/device_gib": device_bytes / _GIB,
-            "memory/host_gib": self.process.memory_info().rss / _GIB,
+            "memory/device_gib": device_bytes / GIB,
+            "memory/host_gib": self.process.memory_info().rss / GIB,
         }
-
-
-def _peak_flops(device: torch.device) -> float:
-    """From the data sheet; for any other device, the best rate that it shows in a large matrix product."""
-    if device.type == "cpu":
-        matrix = torch.ones(768, 768)
-    else:
-        name = torch.cuda.get_device_name(device)
-        if tflops := next((rate for model, rate in _PEAK_TFLOPS.items() if model in name), None):
-            return tflops * 1e12
-        matrix = torch.ones(4096, 4096, dtype=torch.float16, device=device)
-
-    def seconds() -> float:
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        return time.perf_counter() - started
-
-    return 2.0 * len(matrix) ** 3 / min(seconds() for _ in range(4))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Examples, Share
+from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.ranks import Ranks
 
 
@@ -47,6 +48,19 @@ class Task(ABC):
     @abstractmethod
     def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
         """What was made of the data, as figures and as lines for people."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """The model's sizes, for the plan."""
+
+    def advice(self) -> dict[str, str]:
+        """The settings that suit this data best."""
+        return {}
+
+    def use_batch_size(self, size: int) -> None:
+        self.settings = self.settings.with_values(batch_size=size)
+        for examples in filter(None, (self.train, self.val)):
+            examples.batch_size = size
 
     def previews(self) -> Iterator[dict[str, Any]]:
         raise UserError(f"There is no preview of --task {self.settings.task}. `plan` describes its data.")

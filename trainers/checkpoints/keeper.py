@@ -7,21 +7,19 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from shardtune.configs.devices import GIB
 from shardtune.configs.errors import RunError, first_line
 from shardtune.data.files import flush_to_disk, link_folder, writing
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import save_tensors
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.failures import lost_contact
+from shardtune.trainers.footprint import bytes_of, checkpoint_bytes
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.run_folder import BEST, DESCRIPTION, RunFolder
-from shardtune.trainers.weights import full_shape
 
 log = logging.getLogger(__name__)
 
-_GIB = 2**30
-_OPTIMIZER_BYTES = 12
-"""Per parameter: the weight and two moments, in fp32."""
 
 
 class Keeper:
@@ -32,11 +30,10 @@ class Keeper:
         self.engine, self.ranks, self.folder, self.state = engine, engine.ranks, folder, state
         self.saved_step, self.saved_at = state.progress.step, time.monotonic()
 
-        tensors = {id(tensor): tensor for tensor in engine.state().values()}.values()
-        self.model_bytes = sum(full_shape(tensor).numel() * tensor.element_size() for tensor in tensors)
-        self.bytes = sum(full_shape(tensor).numel() * _OPTIMIZER_BYTES for tensor in tensors if tensor.requires_grad)
-        if plan.engine_config["zero_optimization"]["stage"] == 2:
-            self.bytes += self.model_bytes
+        model, settings = plan.estimate.model, plan.settings
+        self.bytes = checkpoint_bytes(model, settings, plan.estimate.zero["stage"])
+        is_adapter = settings.use_lora and not settings.merge_lora
+        self.model_bytes = (model.trained if is_adapter else model.parameters) * bytes_of(settings.precision)
 
     def check_space(self) -> None:
         """Find out now what would otherwise end the run at a save."""
@@ -46,7 +43,7 @@ class Keeper:
         if self._free() < (2 - len(self.folder.shelf.steps())) * self.bytes + self.model_bytes:
             log.warning(
                 "%s has room for one checkpoint of %.1f GiB. The second needs as much again, or it ends the run.",
-                *(self.folder.path, self.bytes / _GIB),
+                *(self.folder.path, self.bytes / GIB),
             )
 
     def save_if_due(self) -> None:
@@ -72,7 +69,7 @@ class Keeper:
             free = self._free()
             shutil.rmtree(draft, ignore_errors=True)
             raise RunError(
-                f"Cannot write the checkpoint {draft} ({first_line(error)}); its volume has {free / _GIB:.1f} GiB "
+                f"Cannot write the checkpoint {draft} ({first_line(error)}); its volume has {free / GIB:.1f} GiB "
                 "free. Earlier checkpoints are whole: make room, and run the same command again."
             ) from error
         self.ranks.wait_for_all()
@@ -102,6 +99,6 @@ class Keeper:
     def _require_space(self, needed: int) -> None:
         if (free := self._free()) < needed:
             raise RunError(
-                f"{self.folder.shelf.folder} has {free / _GIB:.2f} GiB free, and saving needs {needed / _GIB:.2f} GiB. "
+                f"{self.folder.shelf.folder} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} GiB. "
                 "Make room and run the same command again, or choose an --output_dir on a larger volume."
             )

@@ -70,21 +70,3 @@ class LanguageModel(nn.Module):
             yield
         finally:
             self.use_trees(used_trees)
-
-    def multiplications(self) -> tuple[float, float, float]:
-        """Those of a forward pass: per token, per supervised token, and per pair of a query and a key."""
-        config, body = self.text_config, self.lm.base_model
-        per_token = float(count_parameters(body))
-        for name, module in body.named_modules():
-            if isinstance(module, nn.Embedding):
-                per_token -= count_parameters(module)
-            elif name.endswith(".experts") and (experts := _count_experts(module)):
-                per_token -= count_parameters(module) * (1 - getattr(config, "num_experts_per_tok", experts) / experts)
-        heads = getattr(config, "num_attention_heads", 0)
-        width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
-        return per_token, config.vocab_size * config.hidden_size, 2 * width * config.num_hidden_layers * bool(heads)
-
-
-def _count_experts(experts: nn.Module) -> int:
-    stacked = next(experts.parameters(recurse=False), None)
-    return len(list(experts.children())) if stacked is None else full_shape(stacked)[0]

@@ -13,10 +13,12 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Share
 from shardtune.data.tokenizer import load_tokenizer
+from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.lm import export, lora
 from shardtune.trainers.lm.loading import empty_model, load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.probe import choose_head, try_compiling
+from shardtune.trainers.lm.sizes import Sizes
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
 
@@ -33,9 +35,9 @@ class LanguageTask(Task):
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
         self.vocab_size: int = self.config.get_text_config().vocab_size
-        if settings.use_lora:  # refuse what is wrong with it before weights load
-            lora.peft()
-            lora.adapted_layers(empty_model(self.config, settings.trust_remote_code), settings.lora_target_modules)
+        self.sizes = Sizes(empty_model(self.config, settings.trust_remote_code), settings)
+        if settings.use_lora:
+            lora.peft()  # if it is missing, say so before weights load
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -73,16 +75,11 @@ class LanguageTask(Task):
             if obstacle := try_compiling(self.model, batch, ranks):
                 log.warning("Going on without torch.compile: %s.", obstacle)
 
-    def flops(self, share: Share) -> float:
-        per_token, per_target, per_pair = self._multiplications
-        passes = 2 if self.settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
-        return 2.0 * (
-            passes * (per_token * share.tokens + per_target * share.supervised) + 3 * per_pair * share.attended
-        )
+    def footprint(self) -> Footprint:
+        return self.sizes.footprint()
 
-    @cached_property
-    def _multiplications(self) -> tuple[float, float, float]:
-        return self.model.multiplications()
+    def flops(self, share: Share) -> float:
+        return self.sizes.flops(share)
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

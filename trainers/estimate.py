@@ -1,0 +1,148 @@
+"""Will it fit, and how long will it take? Computed, not measured, for the chosen engine and for each preset."""
+
+from bisect import bisect_left
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import cached_property
+from typing import Any
+
+from shardtune.configs.devices import GIB, Device
+from shardtune.configs.train import TrainSettings
+from shardtune.configs.zero import read_zero_config
+from shardtune.trainers.footprint import Footprint, Memory, bytes_of, checkpoint_bytes, memory_of
+
+_FASTEST_FIRST = ("zero2", "zero3", "zero2_offload", "zero3_offload")
+_USABLE = 0.9
+"""Of a device's memory. The rest goes to its context, to NCCL and to fragmentation."""
+_PROCESS_BYTES = GIB // 2
+"""Of host memory, for Python and the libraries."""
+_GPUS_PER_NODE = 8
+
+# The rates that the time rests on. They are round figures of what is usual, and a cluster's own may be far off.
+_SHARE_OF_PEAK = {"gpu": 0.35, "cpu": 0.5}
+_SHARE_OF_LINK = 0.6
+_NETWORK_BYTES_PER_SECOND = 200e9
+"""Of a node."""
+_HOST_LINK_BYTES_PER_SECOND = 20e9
+_HOST_UPDATES_PER_SECOND = 0.5e9
+
+
+@dataclass(frozen=True)
+class Work:
+    """A full step, and how many such steps the run comes to."""
+
+    flops: float
+    micro_batches: int
+    steps: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    settings: TrainSettings
+    model: Footprint
+    device: Device
+    world_size: int
+    work: Work | None = None
+
+    @cached_property
+    def zero(self) -> dict[str, Any]:
+        return dict(read_zero_config(self.settings.deepspeed)["zero_optimization"])
+
+    @cached_property
+    def memory(self) -> Memory:
+        return memory_of(self.model, self.settings, self.zero, self.world_size)
+
+    @property
+    def fits(self) -> bool:
+        needed = self.memory.peak + self.device.is_cpu * (self.memory.offloaded + _PROCESS_BYTES)
+        return needed <= _USABLE * self.device.memory_gib * GIB
+
+    @property
+    def host_bytes(self) -> int:
+        """Of the first node, whose first rank also gathers the model for export."""
+        per_rank = _PROCESS_BYTES + self.memory.offloaded + self.device.is_cpu * self.memory.peak
+        return min(self.world_size, _GPUS_PER_NODE) * per_rank + self.model.parameters * bytes_of(self.settings.precision)
+
+    @property
+    def seconds(self) -> float | None:
+        """Of the training steps alone. Communication is not taken to overlap with computing."""
+        if self.work is None:
+            return None
+        settings, model, ranks = self.settings, self.model, self.world_size
+        weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
+        rate = self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if self.device.is_cpu else "gpu"]
+        rate /= 15 if weight == 4 and not self.device.is_cpu else 1  # fp32 does not run on tensor cores
+        seconds = self.work.flops * (4 / 3 if settings.activation_checkpointing else 1) / (rate * ranks)
+
+        sent = model.trained * summed * self.work.micro_batches
+        sent += model.parameters * weight * (2 * self.work.micro_batches if self.zero["stage"] == 3 else 1)
+        link = self.device.link_gb_per_second * 1e9
+        link = min(link, _NETWORK_BYTES_PER_SECOND) if ranks > _GPUS_PER_NODE else link
+        seconds += sent * (ranks - 1) / ranks / (link * _SHARE_OF_LINK)
+        if self.memory.offloaded:
+            seconds += (sent / _HOST_LINK_BYTES_PER_SECOND + model.trained / _HOST_UPDATES_PER_SECOND) / ranks
+        return seconds * self.work.steps
+
+    def but(self, **changes: Any) -> "Estimate":
+        return Estimate(self.settings.model_copy(update=changes), self.model, self.device, self.world_size, self.work)
+
+    def largest_batch_size(self, most: int) -> int:
+        """The largest up to `most` that fits; 1 if none does."""
+        return max(1, bisect_left(range(1, most + 1), True, key=lambda size: not self.but(batch_size=size).fits))
+
+    def recommended(self) -> dict[str, Any] | None:
+        """The flags of the fastest way that fits. Recomputing costs less than offloading."""
+        for presets in (_FASTEST_FIRST[:2], _FASTEST_FIRST[2:]):
+            for recomputes in (self.settings.activation_checkpointing, True):
+                for preset in presets:
+                    flags = {"deepspeed": preset, "activation_checkpointing": recomputes}
+                    if (other := self.but(**flags)).but(batch_size=1).fits:
+                        return flags | {"batch_size": other.largest_batch_size(self.settings.batch_size)}
+        return None
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "parameters": self.model.parameters,
+            "trained_parameters": self.model.trained,
+            "device": self.device.name,
+            "estimates": {name: each._row() for name, each in self._alternatives().items()},
+            "recommended": self.recommended(),
+        }
+
+    def lines(self) -> list[str]:
+        header = ["", "weights", "gradients", "optimiser", "activations", "logits", "peak", "fits", "host", "checkpoint"]
+        table = [[*header, "time"]]
+        for name, each in self._alternatives().items():
+            row, memory = each._row(), each.memory
+            parts = (memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.logits, memory.peak)
+            sizes = [f"{size / GIB:.1f}" for size in (*parts, row["host_bytes"], row["checkpoint_bytes"])]
+            time = "-" if each.seconds is None else str(timedelta(seconds=round(each.seconds)))
+            mark = "*" if name == self.settings.deepspeed else " "
+            table.append([f"{mark} {name}", *sizes[:6], "yes" if each.fits else "no", *sizes[6:], time])
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        trained = f", {self.model.trained:,} of them trained" * (self.model.trained != self.model.parameters)
+        return [
+            f"Size: {self.model.parameters:,} parameters{trained}. Computed for {self.world_size} x {self.device.name} "
+            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB (host: of a node):",
+            *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
+            f"Recommended: {self._advice()}",
+        ]
+
+    def _alternatives(self) -> dict[str, "Estimate"]:
+        return {name: self.but(deepspeed=name) for name in (*_FASTEST_FIRST, self.settings.deepspeed)}
+
+    def _row(self) -> dict[str, Any]:
+        return {
+            **{f"{part}_bytes": size for part, size in asdict(self.memory).items()},
+            "peak_bytes": self.memory.peak,
+            "fits": self.fits,
+            "host_bytes": self.host_bytes,
+            "checkpoint_bytes": checkpoint_bytes(self.model, self.settings, self.zero["stage"]),
+            "seconds": self.seconds,
+        }
+
+    def _advice(self) -> str:
+        if (flags := self.recommended()) is None:
+            return "as no preset fits, more GPUs, a lower --max_length or --use_lora"
+        recomputes = " --activation_checkpointing" * flags["activation_checkpointing"]
+        return f"--deepspeed {flags['deepspeed']} --batch_size {flags['batch_size']}{recomputes}"

@@ -1,0 +1,80 @@
+"""The memory that training takes, worked out part by part from a model's sizes and the engine's config."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shardtune.configs.train import TrainSettings
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a task knows of its model before any weights load. A row is one unit of --batch_size."""
+
+    parameters: int
+    trained: int
+    largest_module: int
+    """The most parameters that are gathered, and whose whole gradient exists, at once."""
+    activation_bytes: int
+    """Of a row."""
+    recomputed_activation_bytes: int
+    """The same under --activation_checkpointing."""
+    logit_bytes: int = 0
+    """Of a row."""
+    most_logit_bytes: int = 0
+    """Of one chunk, which is all that exists at a time."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes, per rank."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    logits: int
+    update: int
+    """Scratch space of the optimiser's step. Activations and logits are gone by then."""
+    offloaded: int
+    """In host memory."""
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + max(self.activations + self.logits, self.update)
+
+
+def bytes_of(dtype: str) -> int:
+    return 4 if dtype == "fp32" else 2
+
+
+def checkpoint_bytes(model: Footprint, settings: TrainSettings, stage: int) -> int:
+    """The weight and Adam's two moments in fp32. ZeRO-2 writes the model's own copy as well."""
+    return model.trained * (12 + bytes_of(settings.precision) * (stage == 2))
+
+
+def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], world_size: int) -> Memory:
+    """`zero` is the engine's zero_optimization. Where it is silent, the defaults here are DeepSpeed's."""
+    weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
+    own = -(-model.trained // world_size)
+    offloads = {part: zero.get(f"offload_{part}", {}).get("device") == "cpu" for part in ("optimizer", "param")}
+    bucket = zero.get("reduce_bucket_size", 500_000_000)
+    in_flight = min(model.trained, model.largest_module) * weight + min(bucket, model.trained) * (weight + summed)
+    offloaded = 0
+
+    if zero["stage"] == 2:
+        weights, gradients, update = model.parameters * weight, own * (weight + summed), own * 4
+    else:
+        gathered = model.largest_module + zero.get("stage3_prefetch_bucket_size", 50_000_000)
+        gathered = max(gathered, min(zero.get(f"stage3_max_{key}", 10**9) for key in ("live_parameters", "reuse_distance")))
+        partition = -(-model.parameters // world_size) * weight
+        offloaded += partition * offloads["param"]
+        weights = partition * (not offloads["param"]) + min(gathered, model.parameters) * weight * (world_size > 1)
+        gradients, update = own * summed, min(own, zero.get("sub_group_size", 10**9)) * 4
+    optimizer = own * 12
+    if offloads["optimizer"]:
+        offloaded += optimizer + own * (summed + 4)
+        optimizer = gradients = update = 0
+
+    per_row = model.recomputed_activation_bytes if settings.activation_checkpointing else model.activation_bytes
+    logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes)
+    return Memory(weights, gradients + in_flight, optimizer, settings.batch_size * per_row, logits, update, offloaded)
