@@ -76,7 +76,9 @@ class BatchSettings(Settings):
         64, ge=1, description="Samples (default 64), tokens (524,288) or rows (512) in a step, over all ranks."
     )
     batch_size: int = Field(
-        4, ge=1, description="A micro-batch holds this many rows, or this x max_length tokens; auto for the most that fit."
+        4,
+        ge=1,
+        description="Rows in a micro-batch, or this x max_length tokens; auto for the most that fit.",
     )
     auto_batch_size: bool = Field(False, description="The same as --batch_size auto.")
     gradient_accumulation_steps: int | None = Field(
@@ -150,7 +152,8 @@ class OutputSettings(Settings):
     """Output"""
 
     output_dir: FullPath | None = Field(None, description="The run's folder. Default: a new one under outputs/.")
-    eval_generations: int = Field(0, ge=0, description="Texts to generate at each evaluation.")
+    eval_generations: int = Field(3, ge=0, description="Texts that a language model generates at each evaluation.")
+    report: bool = Field(True, description="Write report.html when the job ends.")
     wandb_project: str | None = Field(None, description="Default: $WANDB_PROJECT, else shardtune.")
     wandb_run_name: str | None = Field(None, description="Default: $WANDB_NAME, else the name of the run's folder.")
     format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="The version of a config file.")
@@ -194,7 +197,7 @@ class PlanSettings(TrainSettings):
     """Plan"""
 
     world_size: int = Field(1, ge=1, description="The number of ranks to plan for.")
-    gpu: str | None = Field(None, description="H100, H200, B200, A100, L40S, ... or cpu. Default: this one's, else H100.")
+    gpu: str | None = Field(None, description="H100, H200, A100, ... or cpu. Default: the GPU here, else H100.")
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")
 
 

@@ -144,9 +144,10 @@ class DialogueTask(LanguageTask):
 
     def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations
-        chosen = [samples[index * len(samples) // wanted] for index in range(min(wanted, len(samples)))]
+        count = min(wanted, len(samples))
+        chosen = [samples[index * len(samples) // count] for index in range(count)]
         prompts = [sample.ids[: sample.prompt_length].tolist() for sample in chosen]
-        return [(self._last_words(prompt), self.continue_text(prompt, ranks)) for prompt in prompts]
+        return list(zip(map(self._last_words, prompts), self.continue_texts(prompts, ranks), strict=True))
 
     def _last_words(self, prompt: list[int]) -> str:
         """The last line of the last message."""

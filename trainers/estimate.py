@@ -61,7 +61,9 @@ class Estimate:
     def host_bytes(self) -> int:
         """Of the first node, whose first rank also gathers the model for export."""
         per_rank = _PROCESS_BYTES + self.memory.offloaded + self.device.is_cpu * self.memory.peak
-        return min(self.world_size, _GPUS_PER_NODE) * per_rank + self.model.parameters * bytes_of(self.settings.precision)
+        return min(self.world_size, _GPUS_PER_NODE) * per_rank + self.model.parameters * bytes_of(
+            self.settings.precision
+        )
 
     @property
     def seconds(self) -> float | None:
@@ -110,7 +112,18 @@ class Estimate:
         }
 
     def lines(self) -> list[str]:
-        header = ["", "weights", "gradients", "optimiser", "activations", "logits", "peak", "fits", "host", "checkpoint"]
+        header = [
+            "",
+            "weights",
+            "gradients",
+            "optimiser",
+            "activations",
+            "logits",
+            "peak",
+            "fits",
+            "host",
+            "checkpoint",
+        ]
         table = [[*header, "time"]]
         for name, each in self._alternatives().items():
             row, memory = each._row(), each.memory

@@ -65,7 +65,9 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
         weights, gradients, update = model.parameters * weight, own * (weight + summed), own * 4
     else:
         gathered = model.largest_module + zero.get("stage3_prefetch_bucket_size", 50_000_000)
-        gathered = max(gathered, min(zero.get(f"stage3_max_{key}", 10**9) for key in ("live_parameters", "reuse_distance")))
+        gathered = max(
+            gathered, min(zero.get(f"stage3_max_{key}", 10**9) for key in ("live_parameters", "reuse_distance"))
+        )
         partition = -(-model.parameters // world_size) * weight
         offloaded += partition * offloads["param"]
         weights = partition * (not offloads["param"]) + min(gathered, model.parameters) * weight * (world_size > 1)

@@ -13,8 +13,8 @@ from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
 from shardtune.data.sources import expand
 from shardtune.trainers.dialogue import DialogueTask
-from shardtune.trainers.features.task import FeaturesTask
 from shardtune.trainers.estimate import Estimate, Work
+from shardtune.trainers.features.task import FeaturesTask
 from shardtune.trainers.hardware import device_at_hand
 from shardtune.trainers.lm.loading import empty_model, load_config
 from shardtune.trainers.lm.sizes import Sizes
@@ -78,10 +78,9 @@ class Plan:
 
 
 def make_plan(
-    settings: TrainSettings, world_size: int, device: Device | None = None, continuing: TrainSettings | None = None
+    settings: TrainSettings, world_size: int, device: Device, continuing: TrainSettings | None = None
 ) -> Plan:
     """A run that is `continuing` keeps its total batch and its warm-up, whatever its ranks and length are now."""
-    device = device or device_at_hand()
     kind, settings = _settle(settings, device)
     if continuing:
         settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(

@@ -1,7 +1,7 @@
 """A training job from start to end."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
@@ -11,6 +11,7 @@ from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.failures import explaining_memory
+from shardtune.trainers.hardware import device_at_hand
 from shardtune.trainers.loop import Loop
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.progress import Progress
@@ -30,9 +31,9 @@ def run_training(settings: TrainSettings) -> Path:
         start = ranks.from_main(lambda: _claim(settings, held))
         if ranks.world_size > ranks.local_size and settings.save_checkpoints:
             start.folder.check_shared(ranks)
-        plan = start.plan(settings, ranks.world_size)
+        smallest = min(ranks.gather(device_at_hand()), key=lambda device: device.memory_gib)
+        plan = start.plan(settings, ranks.world_size, smallest)
         ranks.check_same("data", plan.task.fingerprint)
-        ranks.check_same("batch size", plan.batching.batch_size)
         state = ranks.from_main(lambda: start.state(plan))
         if ended := start.ended_at(state):
             log.info("This run is finished, after step %d. %s", ended.step, _result(ended, start.folder))
@@ -80,13 +81,14 @@ def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupt
     keeper.check_space()
 
     with signals.deferred():
-        with MainTracker(plan, folder, state) if ranks.is_main else Tracker() as tracker:
+        with suppress(Interrupted), MainTracker(plan, folder, state) if ranks.is_main else Tracker() as tracker:
             try:
                 Loop(plan, engine, ranks, tracker, keeper, signals, state.progress, folder.model).run()
-                ranks.from_main(lambda: state.write(folder.path))
             except Interrupted as stop:
                 keeper.save()
                 interruption = stop
+                raise  # so that the tracker knows
+            ranks.from_main(lambda: state.write(folder.path))
         ranks.wait_for_all()  # torchrun ends all ranks when one leaves
     engine.close()
     return interruption

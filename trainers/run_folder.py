@@ -39,6 +39,19 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def generations(self) -> Path:
+        return self.path / "generations.jsonl"
+
+    @property
+    def logs(self) -> tuple[Path, Path]:
+        """They grow with the run, so a checkpoint keeps a copy of each."""
+        return self.metrics, self.generations
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -103,8 +116,9 @@ class RunFolder:
         write_json(self.path / "config.json", state.settings)
         write_json(self.path / "deepspeed.json", engine_config)
         self.shelf.rewind(state.progress.step)
-        with writing(self.metrics):
-            self.metrics.write_bytes((checkpoint.folder / self.metrics.name).read_bytes() if checkpoint else b"")
+        for log in self.logs:
+            with writing(log):
+                log.write_bytes((checkpoint.folder / log.name).read_bytes() if checkpoint else b"")
         if checkpoint and (checkpoint.folder / BEST).is_dir():
             with replacing_folder(self.model) as draft:
                 link_folder(checkpoint.folder / BEST, draft)

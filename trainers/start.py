@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from shardtune.configs.devices import Device
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.trainers.checkpoints.shelf import Checkpoint
@@ -45,16 +46,16 @@ class Start:
     def earlier(self) -> RunState | None:
         return self.checkpoint.state if self.checkpoint else self.in_folder
 
-    def plan(self, settings: TrainSettings, world_size: int) -> Plan:
+    def plan(self, settings: TrainSettings, world_size: int, device: Device) -> Plan:
         if self.earlier is None:
-            return make_plan(settings, world_size)
+            return make_plan(settings, world_size, device)
         stored = self.earlier.train_settings()
         if self.is_named and not settings.model and not settings.data:  # the checkpoint is all that was said
             unlimited = dict.fromkeys(LENGTH) if LENGTH & settings.given().keys() else {}
             settings = stored.with_values(**unlimited | settings.given())
         if settings.precision == "auto":
             settings = settings.with_values(precision=stored.precision)
-        return make_plan(settings, world_size, continuing=stored)
+        return make_plan(settings, world_size, device, continuing=stored)
 
     def state(self, plan: Plan) -> RunState:
         """The state to go on from. It is refused if `plan` is not that of the earlier run."""

@@ -58,7 +58,6 @@ class TokensTask(LanguageTask):
             total_batch_size=max(1, _TOTAL_BATCH_SIZE // settings.max_length) * settings.max_length,
             learning_rate=6e-4 if settings.from_scratch else 3e-5,
             max_epochs=1,
-            eval_generations=3,
         )
 
     @classmethod
@@ -141,4 +140,4 @@ class TokensTask(LanguageTask):
         windows, wanted = self.val or self.train, self.settings.eval_generations * self.has_tokenizer
         count, length = min(wanted, len(windows)), min(_PROMPT_TOKENS, windows.length // 2)
         prompts = [windows.window(index * len(windows) // count)[:length] for index in range(count)]
-        return [(self.decode(prompt), self.continue_text(prompt, ranks)) for prompt in prompts]
+        return list(zip(map(self.decode, prompts), self.continue_texts(prompts, ranks), strict=True))

@@ -4,12 +4,15 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
+from shardtune.configs.errors import first_line
 from shardtune.data.files import writing
 from shardtune.data.progress import progress
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.plan import Plan
+from shardtune.trainers.report import write_report
 from shardtune.trainers.run_folder import RunFolder
 from shardtune.trainers.wandb_run import WandbRun
 
@@ -34,7 +37,7 @@ class Tracker:
 
 class MainTracker(Tracker):
     def __init__(self, plan: Plan, folder: RunFolder, state: RunState) -> None:
-        self.metrics = folder.metrics
+        self.plan, self.folder, self.state = plan, folder, state
         self.wandb = WandbRun(plan.settings, plan.figures(), folder.path, state.wandb_id)
         recorded = state.progress.step - bool(state.progress.unrecorded)
         self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
@@ -42,8 +45,7 @@ class MainTracker(Tracker):
     def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
         row = {"step": step, "epoch": epoch, **figures}
         as_json = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        with writing(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(as_json) + "\n")
+        _append(self.folder.metrics, as_json)
         self.wandb.log(row)
 
         if "train/loss" in figures:
@@ -55,7 +57,20 @@ class MainTracker(Tracker):
     def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
         for prompt, text in generations:
             log.info("%s: %r -> %r", f"after step {step}" if step else "before training", prompt, text)
+            _append(self.folder.generations, {"step": step, "prompt": prompt, "text": text})
+        if generations:
+            self.wandb.log_table(step, generations)
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self.bar.close()
+        try:
+            if self.plan.settings.report:
+                write_report(self.plan, self.state, self.folder, has_ended=failure is None)
+        except Exception as error:  # it must not hide the run's own result
+            log.warning("No report was written: %s", first_line(error))
         self.wandb.finish(failed=failure is not None)
+
+
+def _append(path: Path, row: Mapping[str, object]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")

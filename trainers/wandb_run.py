@@ -3,7 +3,7 @@
 import logging
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,13 +33,17 @@ class WandbRun:
         except Exception as error:
             log.warning("wandb cannot start (%s). The figures are in metrics.jsonl.", first_line(error))
 
-    def log(self, row: Mapping[str, float]) -> None:
+    def log(self, row: Mapping[str, Any]) -> None:
         try:
             if self.run:
                 self.run.log(dict(row))
         except Exception as error:
             log.warning("wandb has failed (%s). The figures are in metrics.jsonl.", first_line(error))
             self.run = None
+
+    def log_table(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+        rows = [[step, *generation] for generation in generations]
+        self.log({"step": step, "val/samples": wandb.Table(["step", "prompt", "text"], rows)})
 
     def finish(self, failed: bool) -> None:
         if self.run is None:

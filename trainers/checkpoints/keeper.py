@@ -21,7 +21,6 @@ from shardtune.trainers.run_folder import BEST, DESCRIPTION, RunFolder
 log = logging.getLogger(__name__)
 
 
-
 class Keeper:
     """All ranks call each method together. `state.progress` is the object that the loop keeps up to date."""
 
@@ -84,7 +83,8 @@ class Keeper:
             with writing(draft):
                 (draft / DESCRIPTION).mkdir()
                 self.task.describe_model(draft / DESCRIPTION)
-                shutil.copy(self.folder.metrics, draft)
+                for lines in self.folder.logs:
+                    shutil.copy(lines, draft)
                 if self.state.progress.best_step is not None and self.folder.model.is_dir():
                     link_folder(self.folder.model, draft / BEST)
         self.ranks.wait_for_all()

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
@@ -24,8 +23,10 @@ from shardtune.data.rows import in_units
 from shardtune.trainers.features.model import CONFIG, FeatureModel, Input, ModelConfig
 from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
 from shardtune.trainers.features.scoring import Scored, scores
+from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
+from shardtune.trainers.weights import count_parameters
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +55,7 @@ class FeaturesTask(Task):
         self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
         self.config = self._model_config()
         self.config.factory()
-        self._flops_per_row = self._training_bytes = 0
+        self._try_out(Scored(FeatureModel(self.config)))
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
@@ -123,14 +124,13 @@ class FeaturesTask(Task):
 
     def load_model(self, dtype: torch.dtype) -> nn.Module:
         """Built whole on every rank from the same seed, so that the ZeRO stage cannot change the first weights."""
+        from deepspeed.utils import set_z3_leaf_module  # slow to import, and not needed for a plan
+
         unset_hf_deepspeed_config()  # a factory may use transformers, which would partition as it builds
         model = FeatureModel(self.config)
         for name, (mean, spread) in self.data.scaling.items():
             model.scaled[name].load_state_dict({"mean": torch.tensor(mean), "spread": torch.tensor(spread)})
         scored = Scored(model)
-        self._try_out(scored)
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise UserError(f"--model {self.settings.model} has no weights to train.")
         model.network.to(dtype)
         model.dtype = dtype
 
@@ -167,13 +167,17 @@ class FeaturesTask(Task):
             raise UserError(
                 f"--model {self.settings.model} fails on {given}: {first_line(error)}. --verbose shows where."
             ) from error
-        scored.model.train()
         for parameter in scored.parameters():
             saved.pop(parameter.untyped_storage().data_ptr(), None)
         rows = len(next(iter(tensors.values())))
         self._flops_per_row = 3 * counter.get_total_flops() // rows  # backward costs twice what forward does
-        self._training_bytes = 2 * sum(saved.values()) // rows * self.settings.batch_size  # and their gradients
-        self._training_bytes += _BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in scored.parameters())
+        activations = 2 * sum(saved.values()) // rows  # and their gradients
+        if not (trained := sum(parameter.numel() for parameter in scored.parameters() if parameter.requires_grad)):
+            raise UserError(f"--model {self.settings.model} has no weights to train.")
+        self._footprint = Footprint(count_parameters(scored), trained, trained, activations, activations)
+
+    def footprint(self) -> Footprint:
+        return self._footprint
 
     def place_data(self, ranks: Ranks) -> None:
         data = {id(rows): rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values()}
@@ -182,7 +186,8 @@ class FeaturesTask(Task):
             list(data.values()),
             self.settings.load_mode,
             ranks,
-            training_bytes=self._training_bytes,
+            training_bytes=self._footprint.activation_bytes * self.settings.batch_size
+            + _BYTES_PER_PARAMETER * self._footprint.trained,
             host_work=host_work,
         )
 

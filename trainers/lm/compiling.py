@@ -22,7 +22,7 @@ def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
     for layer in _layers(model):
         is_partitioned = any(hasattr(parameter, "ds_id") for parameter in layer.parameters())
         if not is_partitioned and not any(name.endswith("experts") for name, _ in layer.named_modules()):
-            layer.forward = _in_training(layer, _compiled(type(layer).forward, varying_shapes or None))  # type: ignore[method-assign]
+            layer.forward = _in_training(layer, varying_shapes)  # type: ignore[method-assign]
 
 
 def undo_compiling(model: LanguageModel) -> None:
@@ -36,12 +36,18 @@ def _layers(model: LanguageModel) -> list[nn.Module]:
 
 
 @cache
-def _compiled(function: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
     return torch.compile(function, dynamic=dynamic)
 
 
-def _in_training(layer: nn.Module, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        return (compiled if layer.training else type(layer).forward)(layer, *arguments, **keywords)
+def _in_training(layer: nn.Module, varying_shapes: bool) -> Callable[..., Any]:
+    """Where shapes are fixed, the odd short micro-batch runs uncompiled, which is quicker than compiling for it."""
+    plain, shapes = type(layer).forward, list[torch.Size]()
+
+    def forward(hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if layer.training and not shapes:
+            shapes.append(hidden.shape)
+        compiles = layer.training and (varying_shapes or hidden.shape in shapes)
+        return (_compiled(plain, varying_shapes) if compiles else plain)(layer, hidden, *arguments, **keywords)
 
     return forward

@@ -12,7 +12,6 @@ from transformers import PreTrainedModel
 
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
 from shardtune.trainers.lm.loss import HeadLoss
-from shardtune.trainers.weights import count_parameters, full_shape
 
 
 class LanguageModel(nn.Module):

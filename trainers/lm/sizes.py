@@ -62,7 +62,9 @@ class Sizes:
             if isinstance(module, nn.Embedding):
                 active -= count_parameters(module)
             elif name.endswith(".experts") and (experts := _count_experts(module)):
-                active -= count_parameters(module) * (1 - getattr(self.config, "num_experts_per_tok", experts) / experts)
+                active -= count_parameters(module) * (
+                    1 - getattr(self.config, "num_experts_per_tok", experts) / experts
+                )
         return active
 
     @cached_property

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
@@ -84,19 +85,23 @@ class LanguageTask(Task):
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def continue_text(self, prompt: list[int], ranks: Ranks) -> str:
-        """The model's most likely next tokens, as far as a stop token."""
-        ids = torch.tensor([prompt], device=ranks.device)
+    def continue_texts(self, prompts: list[list[int]], ranks: Ranks) -> list[str]:
+        """The model's most likely next tokens, as far as a stop token. One batch, as ZeRO-3 gathers in every pass."""
+        if not prompts:
+            return []
+        ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(ranks.device)
         with self.model.own_attention():
             output = cast(Any, self.model.lm).generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
+                ids.clamp(min=0),
+                attention_mask=(ids >= 0).long(),
                 do_sample=False,
-                max_new_tokens=min(_GENERATED_TOKENS, self.settings.max_length - len(prompt)),
+                max_new_tokens=min(_GENERATED_TOKENS, self.settings.max_length - ids.shape[1]),
                 eos_token_id=self.stop_ids or None,
+                pad_token_id=next(iter(self.stop_ids), 0),
                 synced_gpus=ranks.world_size > 1,  # under ZeRO-3 a rank that has finished must go on gathering
             )
-        return self.decode([token for token in output[0, len(prompt) :].tolist() if token not in self.stop_ids])
+        rows = output[:, ids.shape[1] :].tolist()
+        return [self.decode([token for token in row if token not in self.stop_ids]) for row in rows]
 
     def describe_model(self, folder: Path) -> None:
         export.write_configs(self.model.lm, self.config, self.stop_ids, folder)
