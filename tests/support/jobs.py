@@ -51,6 +51,7 @@ class Job:
     def __init__(self, ranks=1, setup=None, **flags):
         self.scratch = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="job-"))
         flags = {"output_dir": self.scratch / "run", "cache_dir": Path.cwd() / "cache", **flags}
+        flags = flags if "config" in flags else {"report": False, "eval_generations": 0} | flags  # they take time
         self.folder = Path(flags["output_dir"])
         self.store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun keeps one
         shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.store.port)}
