@@ -31,7 +31,7 @@ class ModelSettings(Settings):
     @classmethod
     def _locate_folder(cls, model: str) -> str:
         folder = Path(model).expanduser()
-        return str(folder.absolute()) if model and (folder / "config.json").is_file() else model
+        return str(folder.absolute()) if model and any(folder.glob("*config.json")) else model
 
 
 class LoraSettings(Settings):
@@ -216,3 +216,9 @@ class ExportSettings(Settings):
     merge_lora: bool | None = Field(None, description="Merge a LoRA adapter into its base. Default: as the run said.")
     model: str | None = Field(None, description="Where the adapter's base is now, if it has moved.")
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+
+
+class EvalSettings(TrainSettings):
+    """Eval"""
+
+    as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")

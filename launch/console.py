@@ -26,14 +26,15 @@ _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "WANDB_SILENT": "true",
 }
+_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
-def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | None) -> None:
+def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | None, name: str = "") -> None:
     """Parse the command line into `kind` and do the `work`, whose name and docstring are the command's."""
     verbose = False
     try:
         _set_up_logging()
-        settings = parse_flags(kind, work.__name__, str(work.__doc__), argv)
+        settings = parse_flags(kind, name or work.__name__, str(work.__doc__), argv)
         verbose = settings.verbose
         if not verbose:
             _quiet_libraries()
@@ -48,10 +49,15 @@ def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | 
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal, so control characters are shown as escapes."""
+    return text.translate(_ESCAPES)
+
+
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + record.getMessage(), file=sys.stderr)
+        tqdm.write(label + printable(record.getMessage()), file=sys.stderr)
 
 
 def _set_up_logging() -> None:

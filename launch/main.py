@@ -12,6 +12,8 @@ COMMANDS = {
     "prepare": "tokenise text into token shards",
     "shard": "shuffle arrays or tables into feature shards",
     "cache": "list and prune the cache of tokenised data",
+    "eval": "score a model or an adapter on data",
+    "chat": "talk to a model as it was trained to be talked to",
     "predict": "run a feature model on new rows",
     "export": "turn a checkpoint into a model folder",
 }

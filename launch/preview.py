@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from itertools import islice
 
 from shardtune.configs.train import PreviewSettings
-from shardtune.launch.console import run_command
-
-# Users' text must not steer the terminal, so control characters are shown as escapes.
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
+from shardtune.launch.console import printable, run_command
 
 
 def preview(settings: PreviewSettings) -> None:
@@ -23,7 +20,7 @@ def preview(settings: PreviewSettings) -> None:
         else:
             mask = sample["loss_mask"]
             print(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
-            print(f"{sample['prompt'].translate(_ESCAPES)}{green}⟦{sample['target'].translate(_ESCAPES)}⟧{plain}\n")
+            print(f"{printable(sample['prompt'])}{green}⟦{printable(sample['target'])}⟧{plain}\n")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

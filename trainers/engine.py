@@ -42,9 +42,11 @@ class Update:
 class Engine:
     """All ranks call each method together."""
 
-    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, plan: Plan, ranks: Ranks, trains: bool = True) -> None:
         self.ranks, self.uses_lora = ranks, plan.settings.use_lora
         settings, config = plan.settings, plan.engine_config
+        if not trains and config["zero_optimization"]["stage"] == 2:  # all that it partitions belongs to training
+            config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}
         dtype = _DTYPES[settings.precision]
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise UserError(f"--precision {settings.precision} is not supported on this device. Leave it at auto.")
@@ -59,7 +61,7 @@ class Engine:
                 self.module = plan.task.load_model(dtype)
             _keep_experts_together(self.module)
             self.deepspeed, *_ = deepspeed.initialize(
-                model=self.module, optimizer=_adamw(self.module, settings), config=deepcopy(config)
+                model=self.module, optimizer=_adamw(self.module, settings) if trains else None, config=deepcopy(config)
             )
         torch.manual_seed(settings.seed + 1 + ranks.rank)  # dropout differs between ranks
         # ZeRO communicates in a group of its own, which does not inherit the default group's limit.

@@ -9,6 +9,7 @@ import torch
 
 from shardtune.configs.devices import GIB, Device, find_gpu, named_gpu
 from shardtune.data.free_memory import free_on_host
+from shardtune.trainers.ranks import Ranks
 
 _UNKNOWN_LINK_GB_PER_SECOND = 16
 
@@ -24,6 +25,11 @@ def device_at_hand() -> Device:
         return replace(gpu, memory_gib=card.total_memory / GIB)
     tflops = _tflops(torch.ones(4096, 4096, dtype=torch.float16, device="cuda"))
     return Device(card.name, card.total_memory / GIB, tflops, _UNKNOWN_LINK_GB_PER_SECOND)
+
+
+def smallest_device(ranks: Ranks) -> Device:
+    """All ranks plan for the same one, so that they choose the same batch size."""
+    return min(ranks.gather(device_at_hand()), key=lambda device: device.memory_gib)
 
 
 def device_to_plan_for(name: str | None) -> Device:

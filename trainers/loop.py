@@ -1,14 +1,13 @@
 """The training loop: one for every task, and the same on every rank."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from shardtune.configs.errors import RunError
-from shardtune.data.examples import Examples, Share
 from shardtune.trainers.checkpoints.keeper import Keeper
 from shardtune.trainers.engine import Engine
+from shardtune.trainers.evaluation import score
 from shardtune.trainers.export import write_model
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan
@@ -80,21 +79,14 @@ class Loop:
         """Score every validation example once, and export the model if it is the best so far."""
         task = self.plan.task
         with self.engine.inference():
-            scores = {} if task.val is None else task.scores(*self.engine.sums(self.shares_of(task.val)))
+            # An evaluation can outlast a scheduler's notice, so signals are heeded in it too.
+            scores = score(self.plan, self.engine, task.val, lambda _: self.signals.check()) if task.val else {}
             self.tracker.show(self.progress.step, task.generate(self.ranks))
         if scores:
             self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
         if self.progress.best_step == self.progress.step:
             self.export()
         return {f"val/{name}": score for name, score in scores.items()}
-
-    def shares_of(self, examples: Examples) -> Iterator[Share]:
-        size, everything = self.plan.batching.examples_per_step, range(len(examples))
-        for share in feed(
-            examples, ((1, everything[start : start + size]) for start in everything[::size]), self.ranks
-        ):
-            self.signals.check()  # an evaluation can outlast a scheduler's notice
-            yield share
 
     def export(self) -> None:
         weights, plan = self.engine.full_weights(), self.plan

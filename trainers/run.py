@@ -11,7 +11,7 @@ from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.failures import explaining_memory
-from shardtune.trainers.hardware import device_at_hand
+from shardtune.trainers.hardware import smallest_device
 from shardtune.trainers.loop import Loop
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.progress import Progress
@@ -31,8 +31,7 @@ def run_training(settings: TrainSettings) -> Path:
         start = ranks.from_main(lambda: _claim(settings, held))
         if ranks.world_size > ranks.local_size and settings.save_checkpoints:
             start.folder.check_shared(ranks)
-        smallest = min(ranks.gather(device_at_hand()), key=lambda device: device.memory_gib)
-        plan = start.plan(settings, ranks.world_size, smallest)
+        plan = start.plan(settings, ranks.world_size, smallest_device(ranks))
         ranks.check_same("data", plan.task.fingerprint)
         state = ranks.from_main(lambda: start.state(plan))
         if ended := start.ended_at(state):

@@ -4,7 +4,6 @@ import logging
 import re
 from collections.abc import Mapping
 from copy import deepcopy
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -28,8 +27,7 @@ _DROPOUT = re.compile(r"dropout|pdrop")
 
 
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
-    if (Path(name) / lora.ADAPTER_CONFIG).is_file():
-        raise UserError(f"{name} is a LoRA adapter. To train it further, make it a model with `export --merge_lora`.")
+    name = lora.base_of(name) or name
     with loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
@@ -50,7 +48,7 @@ def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch
     if settings.from_scratch:
         lm = _initialised(config, options, settings.seed)
     else:
-        lm = _pretrained(settings.model, config, options)
+        lm = load_pretrained(settings.model, config, options)
     if settings.activation_checkpointing:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
@@ -69,7 +67,13 @@ def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrained
     return cast(PreTrainedModel, lm)
 
 
-def _pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> PreTrainedModel:
+def load_pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> PreTrainedModel:
+    """A model, or an adapter on its base."""
+    if base := lora.base_of(name):
+        lm = load_pretrained(base, config, options)
+        with loading("adapter", name):
+            lora.peft().PeftModel.from_pretrained(lm, name, autocast_adapter_dtype=False)
+        return lm
     with loading("weights of", name):
         loaded: Any = AutoModelForCausalLM.from_pretrained(name, config=config, output_loading_info=True, **options)
     if missing := sorted(loaded[1]["missing_keys"]):

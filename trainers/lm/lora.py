@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.extras import import_extra
+from shardtune.configs.files import read_config
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokenizer import loading
 
@@ -22,6 +23,12 @@ _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 def peft() -> Any:
     return import_extra("peft", "LoRA")
+
+
+def base_of(model: str) -> str | None:
+    """The model that `model` adapts, if it is an adapter's folder."""
+    path = Path(model) / ADAPTER_CONFIG
+    return str(read_config(path).get("base_model_name_or_path")) if path.is_file() else None
 
 
 def adapted_layers(lm: PreTrainedModel, wanted: Sequence[str]) -> list[str]:

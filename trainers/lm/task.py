@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.examples import Share
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.footprint import Footprint
@@ -51,6 +51,10 @@ class LanguageTask(Task):
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+        if lora.base_of(settings.model) and not isinstance(settings, EvalSettings):
+            raise UserError(
+                f"{settings.model} is a LoRA adapter. To train it further, merge it with `export --merge_lora`."
+            )
         config = load_config(settings.model, settings.trust_remote_code).get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or settings.max_length
         settings = settings.with_defaults(max_length=min(settings.max_length, positions))

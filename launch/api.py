@@ -1,0 +1,57 @@
+"""What shardtune offers to Python programs. Keyword arguments are train's settings, under their flags' names."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from shardtune.configs.errors import RunError, UserError
+from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.data.dialogue.batches import DialogueExamples
+from shardtune.data.features.dataset import ShardDataset
+from shardtune.trainers.features.model import FeatureModel
+from shardtune.trainers.hardware import device_at_hand
+from shardtune.trainers.plan import make_plan, open_task
+
+__all__ = ["FeatureModel", "RunError", "ShardDataset", "UserError", "evaluate", "samples", "steps", "train"]
+
+
+def train(**settings: Any) -> Path:
+    """Train, or resume, and return the run's folder. Under torchrun, call it on every rank."""
+    from shardtune.trainers.run import run_training  # imports DeepSpeed, which a loop of your own does not need
+
+    return run_training(TrainSettings.parse(settings))
+
+
+def evaluate(**settings: Any) -> dict[str, float]:
+    """What `eval --json` prints."""
+    from shardtune.trainers.evaluation import run_evaluation
+
+    return run_evaluation(EvalSettings.parse(settings))
+
+
+def samples(**settings: Any) -> Iterator[dict[str, Any]]:
+    """What `preview --json` prints: each sample of the extractor, or each window of tokens."""
+    return open_task(TrainSettings.parse(settings)).previews()
+
+
+def steps(
+    split: Literal["train", "val"] = "train", epoch: int = 1, rank: int = 0, world_size: int = 1, **settings: Any
+) -> Iterator[tuple[list[dict[str, Tensor]], int]]:
+    """For each step of an epoch, this rank's micro-batches and the count that the step's summed loss is divided by.
+
+    A language model's batch has `ids` and `labels`, and perhaps `loss_at`: the positions in the flattened `ids` that
+    predict the labels. Dialogues come as padded rows, which any model takes.
+    """
+    plan = make_plan(TrainSettings.parse(settings), world_size, device_at_hand())
+    examples, size = {"train": plan.task.train, "val": plan.task.val}[split], plan.batching.examples_per_step
+    if examples is None:
+        return
+    if isinstance(examples, DialogueExamples):
+        examples.packing = "rows"
+    for start in range(0, len(examples), size):
+        share = examples.share(epoch, range(start, min(start + size, len(examples))), rank, world_size)
+        batches = [{name: torch.as_tensor(array) for name, array in batch.items()} for batch in share.batches]
+        yield batches, share.supervised

@@ -1,0 +1,26 @@
+"""python launch/eval.py --model RUN/model --data test.jsonl"""
+
+import json
+import os
+from collections.abc import Sequence
+
+from shardtune.configs.train import EvalSettings
+from shardtune.launch.console import run_command
+
+
+def evaluate(settings: EvalSettings) -> None:
+    """Score a model or an adapter on data, alone or under torchrun. Takes train's flags."""
+    from shardtune.trainers.evaluation import run_evaluation
+
+    figures = run_evaluation(settings)
+    if os.environ.get("RANK", "0") == "0":
+        plain = ", ".join(f"{name} {value:{',' if name == 'samples' else '.4f'}}" for name, value in figures.items())
+        print(json.dumps(figures) if settings.as_json else plain)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(evaluate, EvalSettings, argv, name="eval")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.support import tiny
+from tests.support.jobs import train
+from tests.support.tasks import flags_of
+
+QWEN3 = {"vocab_size": 151936, "head_dim": 128, "num_attention_heads": 32, "max_position_embeddings": 40960}
+SHAPES = {
+    "4B": QWEN3
+    | {"model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
+    | {"num_key_value_heads": 8, "tie_word_embeddings": True},
+    "30B": QWEN3
+    | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48}
+    | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
+}
+
+
+def shape(name):
+    Path(name).mkdir(exist_ok=True)
+    Path(name, "config.json").write_text(json.dumps(SHAPES[name]))
+    return name
+
+
+def test_a_config_alone_gives_the_known_sizes_of_a_30b_model(shardtune):
+    plan = shardtune("plan", model=shape("30B"), world_size=8, gpu="h100", json=True).json()
+    zero3 = plan["estimates"]["zero3"]
+    assert plan["parameters"] == pytest.approx(30.5e9, rel=0.01)
+    assert zero3["checkpoint_bytes"] == pytest.approx(366e9, rel=0.01)
+    assert zero3["optimizer_bytes"] == pytest.approx(366e9 / 8, rel=0.01)
+    assert not plan["estimates"]["zero2"]["fits"]
+    assert plan["recommended"]["deepspeed"].startswith("zero3")
+
+    many = shardtune("plan", model="30B", world_size=512, gpu="h100", json=True).json()["estimates"]["zero3"]
+    assert many["optimizer_bytes"] == pytest.approx(zero3["optimizer_bytes"] / 64)
+    assert many["activations_bytes"] == zero3["activations_bytes"]
+
+
+@pytest.mark.parametrize(("name", "example"), [("4B", "qwen3_4b_expanded"), ("30B", "qwen3_30b_a3b_continuation")])
+def test_the_examples_for_eight_gpus_fit_by_the_plan(shardtune, monkeypatch, name, example):
+    model = Path(shape(name)).absolute()
+    monkeypatch.chdir(tiny.ROOT)
+    plan = shardtune("plan", config=f"configs/examples/{example}.yaml", model=model, world_size=8, json=True).json()
+    assert plan["estimates"]["zero2" if name == "4B" else "configs/examples/qwen3_30b_a3b_zero3.json"]["fits"]
+
+
+def test_auto_is_the_largest_batch_size_that_fits(shardtune):
+    tiny.tokenizer().save_pretrained(shape("4B"))
+    flags = {"model": "4B", "data": tiny.write_jsonl("items.jsonl", tiny.chats(90)), "total_batch_size": 512}
+
+    def plan(**changes):
+        return shardtune("plan", **flags | {"world_size": 8, "gpu": "H200", "json": True} | changes).json()
+
+    auto = plan(batch_size="auto")
+    assert auto["estimates"]["zero2"]["fits"]
+    assert not plan(batch_size=auto["batch_size"] + 1)["estimates"]["zero2"]["fits"]
+    assert auto["total_batch_size"] == 512
+    assert auto["recommended_extractor"] == "expanded"
+    assert 0 < auto["estimates"]["zero2"]["seconds"] < plan(gpu="A100")["estimates"]["zero2"]["seconds"]
+    assert "Did you mean H200?" in shardtune("plan", **flags, gpu="H20O").err
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("task", ["tokens", "features"])
+def test_an_automatic_batch_size_changes_no_result(models, task):
+    flags = flags_of(task, models) | {"max_steps": 4}
+    auto, smallest = train(2, **flags | {"batch_size": "auto"}), train(1, **flags | {"batch_size": 1})
+    assert "accumulation steps 1" in auto.output
+    assert "Recommended: --deepspeed zero2" in auto.output
+    assert auto.column("train/loss") == pytest.approx(smallest.column("train/loss"), abs=1e-5)

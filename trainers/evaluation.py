@@ -1,0 +1,76 @@
+"""Scoring a model on data, with the figures of a run's validation."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import EvalSettings
+from shardtune.data.dialogue import prompting
+from shardtune.data.examples import Examples, Share
+from shardtune.data.files import writing
+from shardtune.data.progress import progress
+from shardtune.trainers.engine import Engine
+from shardtune.trainers.failures import explaining_memory
+from shardtune.trainers.feed import feed
+from shardtune.trainers.hardware import smallest_device
+from shardtune.trainers.plan import Plan, make_plan
+from shardtune.trainers.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+
+def score(plan: Plan, engine: Engine, examples: Examples, on_share: Callable[[Share], object]) -> dict[str, float]:
+    """Each example counts once, by its supervised items. Call it on all ranks, under `engine.inference()`."""
+    size, everything = plan.batching.examples_per_step, range(len(examples))
+
+    def shares() -> Iterator[Share]:
+        for share in feed(examples, ((1, everything[at : at + size]) for at in everything[::size]), engine.ranks):
+            on_share(share)
+            yield share
+
+    return plan.task.scores(*engine.sums(shares()))
+
+
+def run_evaluation(settings: EvalSettings) -> dict[str, float]:
+    """The figures on all of --data, or on the validation split if the settings name one. Call it on every rank."""
+    if not settings.model or not settings.data:
+        raise UserError("eval needs --model and --data.")
+    ranks = Ranks.from_environment()
+    with ranks.connected():
+        plan = make_plan(_for_scoring(settings), ranks.world_size, smallest_device(ranks))
+        examples = plan.task.val or plan.task.train
+        for line in plan.data_lines:
+            log.info(line)
+        with explaining_memory(plan.settings):
+            engine = Engine(plan, ranks, trains=False)
+            with engine.inference(), progress("scoring", " samples", total=len(examples)) as bar:
+                plan.task.check_model(ranks)
+                scores = score(plan, engine, examples, lambda share: bar.update(share.samples))
+        engine.close()
+    return {"samples": len(examples), **scores}
+
+
+def _for_scoring(settings: EvalSettings) -> EvalSettings:
+    """A run's config.json may be given, so all in it that is about training is put aside."""
+    settings = settings.with_values(from_scratch=False, use_lora=False, early_stopping_patience=None, dropout=0)
+    settings = settings.with_values(max_steps=1, augment=None, class_sampling=[], activation_checkpointing=False)
+    settings = settings.with_defaults(val_ratio=0)
+    if not (Path(settings.model) / prompting.FILE_NAME).is_file():
+        return settings
+    trained = prompting.Prompting.load(Path(settings.model))
+    style: str = trained.prompt_style
+    if style == "file":
+        source = str(trained.style_template).encode()
+        file = settings.cache_dir / f"style_{hashlib.sha256(source).hexdigest()[:16]}.jinja"
+        with writing(file):
+            if not file.is_file() or file.read_bytes() != source:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(source)
+        style = str(file)
+    return settings.with_values(
+        ablation_configs=settings.ablation_configs | {"trained": trained.ablation}
+    ).with_defaults(
+        **trained.model_dump(include={"max_length", "max_context_turns"}), prompt_style=style, ablation_config="trained"
+    )
