@@ -35,8 +35,7 @@ def parse_flags(kind: type[S], name: str, description: str, argv: Sequence[str] 
     for heading, fields in topics(kind).items():
         group = parser.add_argument_group(heading)
         for setting, field in fields.items():
-            aliases = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [setting]
-            group.add_argument(*(f"--{alias}" for alias in aliases), dest=setting, **_how_to_parse(field))
+            group.add_argument(*flags_of(setting, field), dest=setting, **argument_of(field))
 
     parsed, unknown = parser.parse_known_args([_underscored(word) for word in (sys.argv[1:] if argv is None else argv)])
     if unknown:
@@ -68,7 +67,12 @@ def _underscored(word: str) -> str:
     return f"--{flag.replace('-', '_')}{equals}{value}"
 
 
-def _how_to_parse(field: FieldInfo) -> dict[str, Any]:
+def flags_of(setting: str, field: FieldInfo) -> list[str]:
+    aliases = field.validation_alias.choices if isinstance(field.validation_alias, AliasChoices) else [setting]
+    return [f"--{alias}" for alias in aliases]
+
+
+def argument_of(field: FieldInfo) -> dict[str, Any]:
     """Arguments for `add_argument`. Values stay strings here: pydantic converts and checks them."""
     text = str(field.description)
     if not field.is_required() and not field.default_factory and field.default not in (None, "", []):

@@ -54,9 +54,10 @@ class TokensTask(LanguageTask):
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
         settings = super().with_defaults(settings)
+        rate = 6e-4 if settings.from_scratch else settings.learning_rate if settings.use_lora else 3e-5
         return settings.with_defaults(
             total_batch_size=max(1, _TOTAL_BATCH_SIZE // settings.max_length) * settings.max_length,
-            learning_rate=6e-4 if settings.from_scratch else 3e-5,
+            learning_rate=rate,
             max_epochs=1,
         )
 

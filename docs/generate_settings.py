@@ -1,0 +1,65 @@
+"""Writes settings.md from the settings' declarations: python docs/generate_settings.py"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardtune.configs.base import Settings
+from shardtune.configs.cache import CacheCommandSettings
+from shardtune.configs.chat import ChatSettings
+from shardtune.configs.features import PredictSettings, ShardSettings
+from shardtune.configs.tokens import PrepareSettings
+from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
+from shardtune.launch.flags import flags_of, argument_of, topics
+
+PAGE = Path(__file__).with_name("settings.md")
+INTRODUCTION = """# Settings
+
+Each setting is a flag, with underscores or hyphens, and a key of a `--config` file. This page is generated from their
+declarations. Some defaults depend on the task:
+
+| | dialogue | tokens | features |
+|---|---|---|---|
+| `--total_batch_size` | 64 samples | 524,288 tokens | 512 rows |
+| `--batch_size` | 4 | 4 | 256 |
+| `--learning_rate` | 1e-5; LoRA 1e-4 | 3e-5; from scratch 6e-4; LoRA 1e-4 | 1e-3 |
+| `--max_epochs` | 3 | 1 | 20 |
+| `--eval_interval` | 200 | 200 | 0 |
+| `--precision auto` | bf16 on a GPU that has it, else fp32 | the same | fp32 |
+"""
+COMMANDS: dict[str, type[Settings]] = {
+    "train": TrainSettings,
+    "plan": PlanSettings,
+    "preview": PreviewSettings,
+    "eval": EvalSettings,
+    "chat": ChatSettings,
+    "export": ExportSettings,
+    "prepare": PrepareSettings,
+    "cache": CacheCommandSettings,
+    "shard": ShardSettings,
+    "predict": PredictSettings,
+}
+
+
+def lines() -> Iterator[str]:
+    yield INTRODUCTION
+    for command, kind in COMMANDS.items():
+        yield f"## {command}\n"
+        groups = topics(kind)
+        if kind is not TrainSettings and issubclass(kind, TrainSettings):
+            yield "All of train's settings, and:\n"
+            groups = {"": groups[str(kind.__doc__)]}
+        elif kind is not TrainSettings:
+            groups = {"": {name: field for fields in groups.values() for name, field in fields.items()}}
+        for heading, fields in groups.items():
+            yield from [f"### {heading}\n"] if heading else []
+            yield "| flag | meaning |\n|---|---|"
+            for name, field in fields.items():
+                how = argument_of(field)
+                choices = f" `{how['metavar']}`" * (how["metavar"] != "VALUE")
+                cells = ", ".join(f"`{flag}`" for flag in flags_of(name, field)) + choices, how["help"] % ()
+                yield f"| {' | '.join(cell.replace('|', chr(92) + '|') for cell in cells)} |"
+            yield ""
+
+
+if __name__ == "__main__":
+    PAGE.write_text("\n".join(lines()), encoding="utf-8")
