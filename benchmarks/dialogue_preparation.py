@@ -1,7 +1,7 @@
 """Preparing dialogues: memory against the file's size, and time against a conversation's length.
 
-python -m benchmarks.dialogue_preparation memory --megabytes 10 100 1000
-python -m benchmarks.dialogue_preparation length --turns 250 500 1000 2000
+python -m benchmarks.dialogue_preparation memory --megabytes 10 100 1000 [FLAGS OF PLAN]
+python -m benchmarks.dialogue_preparation length --turns 250 500 1000
 """
 
 import argparse
@@ -19,7 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def talker() -> Callable[[int, int], dict[str, object]]:
-    """Makes conversations of random words from real dialogues, so that no turn repeats and none is tokenised for free."""
+    """Makes conversations of random words from real dialogues, so that no turn repeats."""
     lines = (CORPORA / "topical_chat" / "items.jsonl").read_text(encoding="utf-8").splitlines()
     text = " ".join(turn["content"] for line in lines for turn in json.loads(line)["context"])
     words, rng = re.findall(r"[\w']+[.,?!]?", text), random.Random(0)
@@ -31,7 +31,7 @@ def talker() -> Callable[[int, int], dict[str, object]]:
     return conversation
 
 
-def memory(sizes: list[int]) -> None:
+def memory(sizes: list[int], plan_flags: list[str]) -> None:
     """`plan` on one JSON array, with an empty cache."""
     rows, conversation = [], talker()
     for megabytes in sizes:
@@ -42,7 +42,7 @@ def memory(sizes: list[int]) -> None:
                     file.write((b",\n" if count else b"[") + json.dumps(conversation(8, 60)).encode())
                     count += 1
                 file.write(b"]")
-            flags = ["--model", MODEL, "--data", data, "--cache_dir", Path(folder, "cache")]
+            flags = ["--model", MODEL, "--data", data, "--cache_dir", Path(folder, "cache"), *plan_flags]
             usage = run_measured([sys.executable, "-m", "shardtune.launch.plan", *flags])
         rows.append([f"{megabytes:,} MB", f"{count:,}", f"{usage.seconds:.0f}", f"{usage.private_bytes / 2**20:,.0f}"])
     print_table(["file", "conversations", "seconds", "peak private memory, MiB"], rows)
@@ -83,6 +83,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["memory", "length"])
     parser.add_argument("--megabytes", type=int, nargs="+", default=[10, 100, 1000])
-    parser.add_argument("--turns", type=int, nargs="+", default=[250, 500, 1000, 2000])
-    arguments = parser.parse_args()
-    memory(arguments.megabytes) if arguments.what == "memory" else length(arguments.turns)
+    parser.add_argument("--turns", type=int, nargs="+", default=[250, 500, 1000])
+    arguments, plan_flags = parser.parse_known_args()
+    memory(arguments.megabytes, plan_flags) if arguments.what == "memory" else length(arguments.turns)

@@ -22,6 +22,14 @@ class Ablation(BaseModel):
     use_history: bool = False
     use_context: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_labels(cls, value: Any) -> Any:
+        """Definitions often carry a name or a description. A misspelt switch is still refused."""
+        return (
+            {key: on for key, on in value.items() if str(key).startswith("use")} if isinstance(value, dict) else value
+        )
+
 
 ABLATIONS = {
     "context_only": Ablation(use_context=True),

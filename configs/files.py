@@ -15,6 +15,9 @@ import yaml
 
 from shardtune.configs.errors import UserError
 
+FENCE = re.compile(r"^```\w*$", re.MULTILINE)
+"""Markdown's, around text that was copied from a chat window or a page."""
+
 _TOML_LINE = re.compile(r"""\[+[\w. -]+\]+\s*(#|$)|[\w.'" -]+=""")
 _GZIP = b"\x1f\x8b"
 _NOT_TEXT = {
@@ -70,7 +73,7 @@ def read_text(path: Path) -> str:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The keys and values of a JSON, YAML or TOML file, told apart by content."""
-    text = read_text(path)
+    text = re.sub(r"(?<=[:=])\xa0", " ", FENCE.sub("", read_text(path)))
     first = next((line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")), "")
     parse: Callable[[str], Any]
     if first.startswith(("//", "/*")) or (first.startswith("{") and path.suffix.lower() not in (".yaml", ".yml")):

@@ -9,7 +9,8 @@ MAX_RECORD_CHARS = 1 << 26
 MAX_NESTING = 100
 
 _READ_CHARS = 1 << 20
-_NEXT_MARK = re.compile(r"[^\s\ufeff]")  # files that were joined with `cat` have byte-order marks inside
+# Files that were joined with `cat` have byte-order marks inside, and those from a chat window a Markdown fence.
+_BETWEEN_VALUES = re.compile(r"(?:[\s\ufeff]+|(?:```|//|#).*)*+")
 _NEXT_RECORD = re.compile(r"\n[^\s}\]]|\n[ \t]+\{.*\}[ \t]*\n")
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep"
 
@@ -27,13 +28,16 @@ class Scanner:
         self.decoder = json.JSONDecoder()
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end of the file."""
-        while not (mark := _NEXT_MARK.search(self.text, self.position)):
-            self._advance(len(self.text))
-            if not self._read_more():
-                return ""
-        self._advance(mark.start())
-        return mark.group()
+        """The next character that is not white space or a comment, or "" at the end of the file."""
+        while True:
+            skipped = _BETWEEN_VALUES.match(self.text, self.position)
+            assert skipped
+            if skipped.end() + len("```") > len(self.text):
+                self._advance(max(self.position, self.text.rfind("\n", 0, skipped.end())))
+                if self._read_more():
+                    continue
+            self._advance(skipped.end())
+            return self.text[self.position : self.position + 1]
 
     def take(self, mark: str) -> bool:
         found = self.peek() == mark
@@ -88,7 +92,7 @@ class Scanner:
 
     def _read_more(self) -> bool:
         held = len(self.text) - self.position
-        more = self.file.read(max(1, min(max(_READ_CHARS, held), MAX_RECORD_CHARS - held)))
+        more = self.file.read(max(_READ_CHARS, min(held, MAX_RECORD_CHARS - held)))
         if more:
             self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)

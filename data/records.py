@@ -66,14 +66,21 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
             except BadValueError as error:
                 raise UserError(f"{place}: {error}. Mend or remove the record.") from error
 
+        def unwrapped(is_record: IsRecord) -> Iterator[Record]:
+            line, found = scanner.line, None
+            try:
+                for _ in _inside_wrapper(scanner, is_record, []):
+                    yield (found := record())
+            except BadValueError as error:
+                raise UserError(f"{path}, line {scanner.line}: {error}.") from error
+            if found is None:
+                on_bad(UserError(f"{path}, line {line}: this object does not wrap records, as the first one does."))
+
         while scanner.peek():
             if not in_lists and scanner.take("["):
                 yield from (record() for _ in scanner.members("]"))
             elif is_record and wrapped and scanner.take("{"):
-                try:
-                    yield from (record() for _ in _inside_wrapper(scanner, is_record))
-                except BadValueError as error:
-                    raise UserError(f"{path}, line {scanner.line}: {error}.") from error
+                yield from unwrapped(is_record)
             else:
                 try:
                     found = record()
@@ -95,32 +102,35 @@ def _opens_with_record_list(scanner: Scanner, is_record: IsRecord) -> bool:
 def _is_wrapper(scanner: Scanner, is_record: IsRecord) -> bool:
     """Whether the file opens with an object that is no record itself, and holds some."""
     with suppress(BadValueError):
-        if is_record(scanner.value(advance=False)):
+        if scanner.peek() != "{" or is_record(scanner.value(advance=False)):
             return False
     with suppress(BadValueError):
-        return scanner.take("{") and any(True for _ in _inside_wrapper(scanner, is_record))
+        return scanner.take("{") and any(True for _ in _inside_wrapper(scanner, is_record, []))
     return False
 
 
-def _inside_wrapper(scanner: Scanner, is_record: IsRecord, depth: int = 3) -> Iterator[None]:
+def _inside_wrapper(scanner: Scanner, is_record: IsRecord, lists: list[str], depth: int = 3) -> Iterator[None]:
     """Stops before each record in the object that has been opened: those of its one list of them, or its values."""
-    list_key = None
+    values_are_records = False
     for _ in scanner.members("}"):
         key = scanner.value()
         scanner.take(":")
         if scanner.take("["):
-            if scanner.peek() != "{" or not is_record(scanner.value(advance=False)):
-                for _ in scanner.members("]"):
-                    scanner.value()
-            elif list_key is None:
-                list_key = key
+            if scanner.peek() == "{" and is_record(scanner.value(advance=False)):
+                lists.append(key)
+                if len(lists) > 1:
+                    raise BadValueError(
+                        f'there are records under both "{lists[0]}" and "{key}". Give each its own file'
+                    )
                 yield from scanner.members("]")
             else:
-                raise BadValueError(f'there are records under both "{list_key}" and "{key}". Give each its own file')
-        elif scanner.peek() == "{" and is_record(scanner.value(advance=False)):
+                for _ in scanner.members("]"):
+                    scanner.value()
+        elif scanner.peek() == "{" and (values_are_records or is_record(scanner.value(advance=False))):
+            values_are_records = True
             yield
         elif depth and scanner.take("{"):
-            yield from _inside_wrapper(scanner, is_record, depth - 1)
+            yield from _inside_wrapper(scanner, is_record, lists, depth - 1)
         else:
             scanner.value()
 
@@ -134,9 +144,9 @@ def _csv_records(path: Path, on_bad: OnBad) -> Iterator[Record]:
     width = max((index + 1 for index, name in enumerate(names) if name), default=0)
     for number, row in enumerate((row for row in rows if header and row.cells != header.cells), start=1):
         place = f"{path}, record {number} (line {row.line})"
-        if any(map(str.strip, row.cells[len(names) :])):
-            fault = f"{len(row.cells)} cells under {width} column names. Put cells with {row.delimiter!r} in quotes."
-            on_bad(UserError(f"{place}: {fault}"))
+        if any(map(str.strip, row.cells[len(names) :])) or len(row.cells) == 1 < width:
+            mend = f"Put cells that hold {row.delimiter!r} or a line break in quotes."
+            on_bad(UserError(f"{place}: {len(row.cells)} cells under {width} column names. {mend}"))
         else:  # some spreadsheets leave out the empty cells at the end of a row
             cells = row.cells + [""] * (width - len(row.cells))
             yield Record({name: cell for name, cell in zip(names, cells, strict=False) if name}, place)

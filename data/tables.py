@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import open_text
+from shardtune.configs.files import FENCE, open_text
 
 MAX_CELL_CHARS = 1 << 26
 
@@ -49,7 +49,7 @@ def read_rows(path: Path) -> Iterator[Row]:
             line = 1
             try:
                 for cells in reader:
-                    if any(map(str.strip, cells)):
+                    if any(map(str.strip, cells)) and not (len(cells) == 1 and FENCE.fullmatch(cells[0])):
                         yield Row(cells, line, delimiter)
                     line = reader.line_num + 1
             except csv.Error as error:

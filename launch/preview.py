@@ -1,5 +1,6 @@
 """python launch/preview.py --model MODEL --data FILE --limit 3"""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ def preview(settings: PreviewSettings) -> None:
     """Show samples as the model sees them, with the trained tokens between ⟦ and ⟧. Takes train's flags."""
     from shardtune.trainers.plan import open_task
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its escape
+        sys.stdout.reconfigure(errors="backslashreplace")
     green, plain = ("\033[1;32m", "\033[0m") if sys.stdout.isatty() else ("", "")
     for number, sample in enumerate(islice(open_task(settings).previews(), settings.limit or None), start=1):
         if settings.as_json:

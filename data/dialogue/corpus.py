@@ -48,9 +48,11 @@ class Corpus:
         self.items = Spool(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.timelines = Timelines() if settings.ablation.use_history else None
         grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
+        self.reader = Reader(settings.columns, settings.target_speaker or "", self._skip_item)
         self._read(data, grouping)
         items_in_data = len(self.items)
         self._read(val_data, grouping)
+        self.reader.check_columns()
 
         self.conversations = grouping.numbers()
         self.counts.conversations = int(self.conversations.max(initial=-1)) + 1
@@ -82,21 +84,19 @@ class Corpus:
             self.timelines, self.conversations, shown, lambda index: self.items[index].answer, self.settings.max_history
         )
 
+    def _skip_item(self, fault: UserError) -> None:
+        self.skip(fault)
+        self.counts.items += 1
+
     def _read(self, paths: Sequence[Path], grouping: Conversations) -> None:
         counts = self.counts
-
-        def skip_item(fault: UserError) -> None:
-            self.skip(fault)
-            counts.items += 1
-
-        reader = Reader(self.settings.columns, self.settings.target_speaker or "", skip_item)
         with progress("reading", unit=" items") as bar:
-            for item in reader.items(paths):
+            for item in self.reader.items(paths):
                 try:
                     if self.timelines:
                         self.timelines.add(item)
                 except UserError as fault:
-                    skip_item(fault)
+                    self._skip_item(fault)
                     continue
                 self.items.add(item)
                 grouping.add(item)

@@ -85,6 +85,11 @@ class Encoder:
         self.kept_chars += sum(map(len, new))
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
+        if self.tokenizer.is_fast:  # the wrapper would also work out each token's place in the text
+            backend = self.tokenizer.backend_tokenizer
+            backend.no_padding()
+            backend.no_truncation()
+            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
         return list(encoded["input_ids"])
 

@@ -4,7 +4,6 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping
 from datetime import date
 from decimal import Decimal
 from functools import lru_cache
@@ -19,11 +18,17 @@ class BadFieldError(UserError):
     """The message names the field. Whoever catches it knows the record."""
 
 
+class Renames(dict[str, str]):
+    """Our names for fields -> the file's."""
+
+    def __init__(self) -> None:
+        self.met: set[str] = set()
+
+
 class Fields:
     __slots__ = ("path", "renames", "values")
 
-    def __init__(self, value: Any, path: str = "", renames: Mapping[str, str] | None = None) -> None:
-        """`renames` maps our names to the file's."""
+    def __init__(self, value: Any, path: str = "", renames: Renames | None = None) -> None:
         if not isinstance(value, dict):
             what = f'"{path}"' if path else "a record"
             raise BadFieldError(f"{what} must be an object, but is {shown(value)}.")
@@ -32,6 +37,7 @@ class Fields:
         if renames:
             renamed = {ours: self.values[theirs] for ours, theirs in renames.items() if theirs in self.values}
             self.values |= renamed
+            renames.met.update(renamed)
 
     def __contains__(self, name: str) -> bool:
         return name in self.values
@@ -62,6 +68,11 @@ class Fields:
         if isinstance(value, int | float | Decimal | date) and not isinstance(value, bool):
             return str(value)
         raise self.fault(name, f"must be text, but is {shown(value)}")
+
+    def label(self, name: str | None) -> str:
+        """An id or a time, which may be of any type. A table with gaps turns 12 into 12.0."""
+        value = self.values.get(name or "")
+        return as_json(value) if isinstance(value, dict | list | bool) else self.text(name).strip().removesuffix(".0")
 
     def nested(self, name: str | None) -> Any:
         """A list or an object, which a table's cell holds as JSON, or as Python prints it."""

@@ -16,7 +16,9 @@ from shardtune.data.dialogue.conversations import Numbers, digest
 from shardtune.data.dialogue.items import Item
 
 _RATING_CHARS = 3
+_MOST_REPEATS = 100  # of a sample's own answer that are looked past, so that a file of equal answers stays quick
 _YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
+_DAY_FORMS = ("%d.%m.%Y", "%d.%m.%Y %H:%M", "%d.%m.%Y %H:%M:%S", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
 _LATEST_SECONDS = 1e11  # the year 5138: a larger count is in thousandths
 
 
@@ -60,7 +62,11 @@ class History:
         stop = self.conversation_starts[place] if derived else place
         answers = self._latest_first(self.line_starts[place], stop, self.conversations[place])
         # A bare rating stays, since a history that never held the right one would give it away.
-        allowed = (answer for answer in answers if answer != own_answer or len(answer) <= _RATING_CHARS)
+        allowed = (
+            answer
+            for answer in islice(answers, self.most + _MOST_REPEATS)
+            if answer != own_answer or len(answer) <= _RATING_CHARS
+        )
         return tuple(islice(allowed, self.most))[::-1]
 
     def latest(self, index: int) -> tuple[str, ...]:
@@ -88,6 +94,9 @@ def _seconds(item: Item) -> float:
         written = _YEAR_FIRST.sub(lambda day: "{}-{:0>2}-{:0>2}".format(*day.groups()), item.timestamp)
         time = datetime.fromisoformat(written.removesuffix(" UTC"))
         return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+    for form in _DAY_FORMS:
+        with suppress(ValueError):
+            return datetime.strptime(item.timestamp, form).replace(tzinfo=UTC).timestamp()
     raise UserError(
         f'{item.place}: the timestamp "{item.timestamp[:40]}" cannot be put in order. '
         "Write it as 2024-01-31T12:00:00, or as a number."

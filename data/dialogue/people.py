@@ -38,7 +38,7 @@ def read_person(record: Fields) -> Person:
     user = nested.get("user", Fields({}))
     task = nested["task"].text("description") if "task" in nested else record.text("task")
     profile = _describe(user)
-    key = record.text(record.filled("user_hash", "user_id", *{"user"} - nested.keys())).strip()
+    key = record.label(record.filled("user_hash", "user_id", *{"user"} - nested.keys()))
     name = user.object("profile").text("name") if user.holds_nested("profile", r"\s*\{") else ""
     return Person(key or profile, name.strip(), profile, task.strip())
 

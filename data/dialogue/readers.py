@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.configs.errors import UserError, suggestion
-from shardtune.data.dialogue.fields import BadFieldError, Fields, folded_key, shown
+from shardtune.data.dialogue.fields import BadFieldError, Fields, Renames, folded_key, shown
 from shardtune.data.dialogue.items import Item, Turn
 from shardtune.data.dialogue.messages import item_of_turns, read_turns
 from shardtune.data.dialogue.people import read_item, read_person
@@ -67,6 +67,11 @@ class Reader:
                 except BadFieldError as fault:
                     self.on_bad(UserError(f"{record.place}: {fault}"))
 
+    def check_columns(self) -> None:
+        """Once all is read: a name that never came up is misspelt."""
+        for ours in sorted(self.renames.keys() - self.renames.met):
+            raise UserError(f"--columns {ours}={self.renames[ours]}: no record has a field {self.renames[ours]}.")
+
     def _items_of(self, record: Record) -> Iterator[Item]:
         fields = Fields(
             {"messages": record.value} if isinstance(record.value, list) else record.value, "", self.renames
@@ -111,9 +116,9 @@ class Reader:
         return self._format(fields) is not None or _is_person(fields)
 
 
-def _renames(columns: Sequence[str]) -> dict[str, str]:
-    """Our names -> the file's. A pair that can only be meant the other way round is turned."""
-    renames = {}
+def _renames(columns: Sequence[str]) -> Renames:
+    """A pair that can only be meant the other way round is turned."""
+    renames = Renames()
     for pair in columns:
         ours, theirs = map(folded_key, pair.split("=", 1))
         if ours not in _FIELDS and theirs in _FIELDS:
@@ -133,10 +138,10 @@ def _is_person(record: Fields) -> bool:
 
 def _placed(item: Item, fields: Fields, place: str) -> Item:
     """With the fields that every format may have."""
-    key = item.person.key or fields.text(fields.filled("user_hash", "user_id")).strip()
+    key = item.person.key or fields.label(fields.filled("user_hash", "user_id"))
     return item._replace(
         person=item.person._replace(key=key),
-        conversation_id=fields.text("conversation_id").strip(),
-        timestamp=fields.text("timestamp").strip(),
+        conversation_id=fields.label("conversation_id"),
+        timestamp=fields.label("timestamp"),
         place=place,
     )

@@ -22,6 +22,11 @@ def test_a_config_is_told_by_its_content(text, name, encoding):
     assert read(f"\n{text}\n\n", name, encoding) == VALUES
 
 
+@pytest.mark.parametrize("text", [JSON, YAML, TOML])
+def test_a_config_may_be_copied_from_a_page(text):
+    assert read("```text\n" + text.replace(": ", ":\xa0").replace("= ", "=\xa0") + "\n```") == VALUES
+
+
 def test_json_may_have_comments_and_a_last_comma():
     assert read(f'// "mine\n/* a\nb */ {JSON[:-1]}, // why\n}}') == VALUES
 

@@ -21,6 +21,7 @@ def cells(tmp_path, text):
         "\ufeffa,b\r\n1,2\r\n\r\n,\r\n3,4",
         "a;b\r1;2\r3;4\r",
         "a\tb\n1\t2\n3\t4\n",
+        "```csv\na,b\n1,2\n3,4\n```\n",
         "a|b\n1|2\n3|4\n",
         "sep=;\na;b\n1;2\n3;4\n",
         '"sep=:"\na:b\n1:2\n3:4\n',

@@ -45,6 +45,13 @@ def test_preview_marks_exactly_the_replies(shardtune, models, model):
     }
 
 
+@pytest.mark.parametrize("content", ["Question;Answer\na;b\n", "Question,Answer\n1,2\n"])
+def test_a_table_of_dialogues_is_not_taken_for_features_or_text(shardtune, models, content):
+    Path("data.csv").write_text(content)
+    flags = {"model": models(), "data": "data.csv", "columns": ["prompt=question", "completion=answer"]}
+    assert shardtune("preview", json=True, **flags).json()["target"] == f"{content[-2]}<|im_end|>"
+
+
 def test_preview_keeps_text_from_steering_the_terminal(shardtune, models):
     data = tiny.write_jsonl("data.jsonl", [item("o: a", continuation="\x1b[2J"), item("o: b")])
     out = shardtune("preview", model=models(), data=data, limit=1, val_ratio=0).out

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import re
 from pathlib import Path
 
 import pyarrow
@@ -68,6 +69,13 @@ def test_each_format_gives_the_same_samples_from_each_kind_of_file(name):
         assert make(as_parquet([record]), extractor="expanded").pairs() == expected
 
 
+def test_the_manuals_examples_give_their_replies():
+    page = (tiny.ROOT / "docs" / "dialogue.md").read_text(encoding="utf-8")
+    targets = make(saved("".join(re.findall(r"```json\n(.*?)```", page, re.DOTALL)))).targets()
+    assert targets[:4] == ["Get your boots.", "2", "4.5", "Just after six."]
+    assert targets[4:] == ["Maud.", "La marée est haute.", "In 1874.", "The tern."]
+
+
 def test_instruction_records_put_their_input_after_the_instruction():
     records = [
         {"instruction": "a", "input": "b", "output": 1},
@@ -84,6 +92,8 @@ def test_instruction_records_put_their_input_after_the_instruction():
     [
         "\r\n\r\n".join(LINES).encode("utf-8-sig"),
         "\r".join(LINES),
+        "\n".join(["```json", "// mine", *LINES, "# end", "```"]),
+        "\n".join(f'{{"id": 1, "chat": {line}}}' for line in LINES),
         "\n\ufeff".join(LINES),
         ",\n".join(LINES) + ",\n",
         *("\n".join(LINES).encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
@@ -125,6 +135,14 @@ def test_folders_patterns_and_several_files_are_read_in_natural_order():
 )
 def test_columns_map_other_names(columns):
     assert make([{"Q text": "a", "A": "b", "instruction": "no"}], columns=columns).pairs() == [("u:a|a:", "b")]
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"), [("input=contxt", "no record has"), ("promt=a", "Did you mean prompt"), ("a", "FIELD=")]
+)
+def test_misspelt_columns_are_refused(columns, cause):
+    with pytest.raises(UserError, match=cause):
+        make([{"instruction": "a", "output": "b"}], columns=columns)
 
 
 def test_columns_reach_inside_messages():
@@ -200,6 +218,9 @@ def test_a_bad_item_does_not_cost_the_persons_others():
     [
         ("prompt,completion\na,b\ncafé,c\n".encode("cp1252"), "data, line 3: not UTF-8 text"),
         ("prompt,completion\na,b\nc,d,e\nf,g\n", r"data, record 2 \(line 3\): 3 cells under 2 column names"),
+        ("prompt,completion\na,b\nmore of b\nc,d\n", "1 cells under 2 column names"),
+        (f'{{"chat": {LINES[0]}}}\n{{"chat": null}}', "line 2: this object does not wrap records"),
+        (f'{{"a": {LINES[0]}, "b": {{"mesages": []}}}}', "record 2 .*no known format"),
         ("prompt,prompt\na,b\n", 'two columns are named "prompt"'),
         (json.dumps({"train": RECORDS, "test": RECORDS}), 'records under both "train" and "test"'),
         (json.dumps(RECORDS)[:-1], r"record 4 \(line 1\): broken JSON"),

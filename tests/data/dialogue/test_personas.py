@@ -48,7 +48,7 @@ def test_the_default_is_task_profile_and_context():
 
 
 def test_a_defined_ablation_wins_over_the_built_in_one():
-    defined = {"context_only": {"use_history": True}, "mine": {"use_history": True}}
+    defined = {"context_only": {"use_history": True}, "mine": {"name": "Mine", "use_history": True}}
     for name in defined:
         assert (
             make([ANN], ablation_config=name, ablation_configs=defined).prompts()[1]
