@@ -97,7 +97,7 @@ class Renderer:
         costs = list(accumulate(map(len, self._encode(latest))))
         one, few = (len(self._ids(prompt.last(size))) - costs[size - 1] for size in (1, _FEW_TURNS))
         per_turn = (few - one) / (_FEW_TURNS - 1)
-        return bisect_right(range(len(costs)), room, key=lambda index: costs[index] + one + per_turn * index)
+        return bisect_right(range(len(costs)), room, key=lambda index: costs[index] + one + int(per_turn * index))
 
     def _target(self, sample: Item, prompt: str) -> str:
         if self.prompter.style is as_chat:
