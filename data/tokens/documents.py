@@ -56,8 +56,8 @@ def holds_plain_text(path: Path, text_field: str | None) -> bool:
         return True
     with suppress(UserError):  # whichever task takes the file will say what is wrong with it
         for record in read_records(file):
-            fields = record.value if isinstance(record.value, dict) else {}
-            return text_field in fields or ("text" in fields and fields.keys().isdisjoint(_DIALOGUE_FIELDS))
+            names = {str(name).lower() for name in record.value} if isinstance(record.value, dict) else set()
+            return text_field.lower() in names if text_field else "text" in names and names.isdisjoint(_DIALOGUE_FIELDS)
     return False
 
 
@@ -110,7 +110,7 @@ def _opens_with_object(path: Path) -> bool:
 def _blocks(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         while block := file.read(_BLOCK_CHARS):
-            if "\0" in block and block.count("\0") > len(block) // 100:
+            if "\0" in block and block.count("\0") > max(4, len(block) // 100):
                 raise UserError(f"{path} is not text: it is full of zero bytes. Leave it out.")
             yield block
 
@@ -121,13 +121,15 @@ def _text_of(record: Record, text_field: str | None) -> str:
         return fields
     if not isinstance(fields, dict):
         raise UserError(f"{record.place}: a record must be a string or an object with a text field.")
-    if (text_field or "text") in fields:
-        return _string(record, text_field or "text")
+    if (wanted := text_field or "text") in fields:
+        return _string(record, wanted)
+    if name := next((name for name in fields if str(name).lower() == wanted.lower()), None):  # a column headed Text
+        return _string(record, name)
     if not text_field and "instruction" in fields and not fields.keys().isdisjoint(_SECTIONS["Response"]):
         return _instruction_text(record)
     raise UserError(
-        f'{record.place} has no field "{text_field or "text"}", only {", ".join(map(str, fields))[:200] or "none"}. '
-        f"Name the one with the text in --text_field.{suggestion(text_field or 'text', map(str, fields))}"
+        f'{record.place} has no field "{wanted}", only {", ".join(map(str, fields))[:200] or "none"}. '
+        f"Name the one with the text in --text_field.{suggestion(wanted, map(str, fields))}"
     )
 
 

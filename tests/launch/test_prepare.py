@@ -1,3 +1,4 @@
+import csv
 import gzip
 import json
 import multiprocessing
@@ -81,6 +82,12 @@ def as_gzip():
     return {"data": "*.gz"}
 
 
+def as_spreadsheet():
+    with Path("web.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([("ID", "Text"), *enumerate(TEXTS)])
+    return {"data": "web.csv"}
+
+
 def as_misnamed_lines():
     return {"data": Path("web.jsonl").rename("web.txt")}
 
@@ -90,7 +97,9 @@ def as_array_of_strings():
     return {"data": "web.json"}
 
 
-@pytest.mark.parametrize("save", [as_folder, as_parquet, as_gzip, as_misnamed_lines, as_array_of_strings])
+@pytest.mark.parametrize(
+    "save", [as_folder, as_parquet, as_gzip, as_spreadsheet, as_misnamed_lines, as_array_of_strings]
+)
 def test_every_source_gives_the_same_ids(prepare, save):
     assert prepare(**save()).status == 0
     assert load_shards("shards") == ids_of(TEXTS)
