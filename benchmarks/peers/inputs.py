@@ -1,0 +1,152 @@
+"""The models and the data that all trainers are given. Each is made once, in the benchmark's folder."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import distribution
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measure import CORPORA
+from benchmarks.peers.jobs import DIALOGUES, MAX_LENGTH
+
+PERSONA_CHAT = CORPORA / "persona_chat"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IGNORED = -100
+
+
+def gpu_name():
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
+
+
+def qwen3_template():
+    return Path(distribution("trl").locate_file("trl/chat_templates/qwen3.jinja"))
+
+
+@dataclass(frozen=True)
+class Inputs:
+    folder: Path
+
+    def model(self, job):
+        return self.folder / ("gpt2" if job.data == "tokens" else "qwen3")
+
+    def data(self, job):
+        return self.folder / f"{job.data}-{job.size}.{'bin' if job.data == 'tokens' else 'jsonl'}"
+
+    def flags(self, job):
+        """What tells shardtune the job's model and data."""
+        flags = {"model": self.model(job), "val_ratio": 0, "cache_dir": self.folder / "cache"}
+        if job.data == "tokens":
+            return flags | {"data": self.data(job), "eval_generations": 0}
+        file, extractor = DIALOGUES[job.data]
+        flags |= {"data": PERSONA_CHAT / file, "extractor": extractor, "max_samples": job.size}
+        return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
+
+    def count(self, job):
+        """The samples in an epoch, or the tokens."""
+        return job.size if job.data == "tokens" else self.data(job).read_bytes().count(b"\n")
+
+    def sequences(self, job):
+        """shardtune's own samples, as `input_ids` and `labels`."""
+        samples = [json.loads(line) for line in self.data(job).read_text().splitlines()]
+        sequences = [
+            {"input_ids": ids, "labels": np.where(sample["loss_mask"], ids, IGNORED).tolist()}
+            for sample in samples
+            for ids in [sample["input_ids"]]
+        ]
+        return per_conversation(sequences) if job.per_conversation else sequences
+
+    def is_ready(self, job):
+        return self.model(job).exists() and self.data(job).exists()
+
+    def make(self, job, scale):
+        if not self.model(job).exists():
+            with _whole(self.model(job)) as folder:
+                write, shape = (write_gpt2, scale.gpt2) if job.data == "tokens" else (write_qwen3, scale.qwen3)
+                write(folder, shape, scale.precision)
+        with _whole(self.data(job)) as path, path.open("wb") as file:
+            if job.data == "tokens":  # one more, as the first token is no target
+                np.random.default_rng(0).integers(scale.gpt2["vocab_size"], size=job.size + 1, dtype="<u2").tofile(file)
+            else:
+                command = [sys.executable, "-m", "shardtune.launch.preview", "--json", "--limit", "0"]
+                subprocess.run([*command, *as_argv(self.flags(job))], stdout=file, check=True)
+
+
+def as_argv(flags):
+    return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
+def per_conversation(sequences):
+    """Each conversation's last sample, with the replies of its earlier samples labelled where they stand in it.
+
+    A conversation's samples follow one another. Where the template rewrites history, a reply stands where the
+    two sequences part, which is before the end of its own prompt.
+    """
+    merged = []
+    for sequence in reversed(sequences):
+        ids, labels = sequence["input_ids"], sequence["labels"]
+        reply = [label for label in labels if label != IGNORED]
+        if merged:
+            last = merged[-1]
+            pairs = list(zip(ids[: -len(reply)], last["input_ids"], strict=False))
+            start = next((place for place, (own, other) in enumerate(pairs) if own != other), len(pairs))
+            span = slice(start, start + len(reply))
+            if last["input_ids"][span] == reply and set(last["labels"][span]) == {IGNORED}:
+                last["labels"][span] = reply
+                continue
+        merged.append({"input_ids": ids, "labels": list(labels)})
+    return merged[::-1]
+
+
+@contextmanager
+def _whole(path):
+    """What an interrupted call leaves is not taken for the finished thing."""
+    partial = path.with_name(f"partial-{path.name}")
+    yield partial
+    partial.replace(path)
+
+
+def write_qwen3(folder, shape, precision):
+    from transformers import AutoTokenizer, Qwen3Config
+
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    if len(tokenizer) > shape["vocab_size"]:
+        # Fitted to this corpus, a small vocabulary cuts it into about as many tokens.
+        texts = [*_texts(json.loads((PERSONA_CHAT / "users.json").read_text())), "<think>\n\n</think>\n\n" * 1000]
+        texts.append("system\nuser\nassistant\n" * 1000)
+        tokenizer = tokenizer.train_new_from_iterator(texts, shape["vocab_size"], show_progress=False)
+    tokenizer.chat_template = qwen3_template().read_text()
+    tokenizer.save_pretrained(folder)
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    _write_random(Qwen3Config(**shape, **ids, tie_word_embeddings=True), folder, precision)
+
+
+def write_gpt2(folder, shape, precision):
+    from transformers import GPT2Config
+
+    last = shape["vocab_size"] - 1
+    _write_random(GPT2Config(**shape, bos_token_id=last, eos_token_id=last), folder, precision)
+
+
+def _write_random(config, folder, precision):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model.save_pretrained(folder)
+
+
+def _texts(value):
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            yield from _texts(part)

@@ -1,0 +1,202 @@
+"""What is compared: the sizes for a GPU and for a CPU, each trainer's settings, and the rows of the table."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Job:
+    """One timed run."""
+
+    trainer: str
+    """shardtune, trl, one_by_one or nanogpt."""
+    data: str
+    """A key of DIALOGUES, or tokens."""
+    size: int
+    """The samples in an epoch at most, or the tokens."""
+    total: int
+    """The samples in a step, or the tokens."""
+    precision: str
+    warm_steps: int
+    timed_steps: int
+    """At least. Whole epochs are timed, so that all trainers are timed on the same samples."""
+    label: str = ""
+    settings: dict[str, Any] = field(default_factory=dict)
+    per_conversation: bool = False
+
+    @property
+    def key(self):
+        """A kept result counts for this very job alone."""
+        digest = hashlib.sha256(json.dumps(asdict(self), sort_keys=True).encode()).hexdigest()
+        return f"{self.trainer}-{self.data}-{digest[:10]}"
+
+    @property
+    def unit(self):
+        return "tokens" if self.data == "tokens" else "samples"
+
+    def timed_epochs(self, steps_per_epoch):
+        return -(-self.timed_steps // steps_per_epoch)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: str
+    against: str
+    ours: list[Job]
+    theirs: list[Job]
+    """Each side is taken at the fastest of its jobs."""
+    target: float | None = None
+    in_no_more_memory: bool = False
+
+
+DIALOGUES = {
+    "expanded": ("users.json", "expanded"),
+    "short": ("users_short.json", "expanded"),
+    "continuation": ("users.json", "continuation"),
+}
+
+
+@dataclass(frozen=True)
+class Scale:
+    name: str
+    precision: str
+    qwen3: dict[str, int]
+    gpt2: dict[str, int]
+    samples: dict[str, int]
+    totals: tuple[int, ...]
+    """Samples in a step. The targets are for the first."""
+    tokens_a_step: int
+    warm_steps: int
+    timed_steps: int
+    timed_steps_if_shared: int
+    """Steps that share context are several times shorter, so more of them are timed."""
+    dialogue_batch_sizes: tuple[int, ...]
+    token_batch_sizes: tuple[int, ...]
+    trl: dict[str, dict[str, Any]]
+    nanogpt: dict[str, dict[str, Any]]
+    targets: dict[str, float]
+
+
+def _packed(rows, length, **more):
+    return {"packing": True, "per_device_train_batch_size": rows, "max_length": length, **more}
+
+
+def _by_length(rows, **more):
+    return {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": rows, **more}
+
+
+def _flash(version, **model):
+    """Where the flash-attn package is missing, transformers takes the kernel from the hub."""
+    return {"padding_free": True, "model_init_kwargs": {"attn_implementation": f"flash_attention_{version}", **model}}
+
+
+_LIGER = {"use_liger_kernel": True}
+
+GPU = Scale(
+    name="gpu",
+    precision="bf16",
+    qwen3={"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
+    | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},
+    gpt2={"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257},
+    samples={"expanded": 4096, "short": 3584, "continuation": 997},
+    totals=(512, 64),
+    tokens_a_step=524_288,
+    warm_steps=6,
+    timed_steps=6,
+    timed_steps_if_shared=24,
+    dialogue_batch_sizes=(4, 8),
+    token_batch_sizes=(64, 32),
+    trl={
+        "packed 4 x 2048, SDPA, Liger": _packed(4, 2048, **_LIGER),
+        "packed 8 x 2048, FlashAttention 3, Liger": _packed(8, 2048, **_flash(3), **_LIGER),
+        "packed 16 x 1024, SDPA, Liger": _packed(16, 1024, **_LIGER),
+        "packed 8 x 2048, FlashAttention 2, Liger": _packed(8, 2048, **_flash(2), **_LIGER),
+        "packed 8 x 2048, FlashAttention 3, hub kernels": _packed(8, 2048, **_flash(3, use_kernels=True)),
+        "packed 8 x 2048, FlashAttention 3, compiled": _packed(8, 2048, **_flash(3), torch_compile=True),
+        "packed 16 x 1024, SDPA, compiled": _packed(16, 1024, torch_compile=True),
+        "16 of like length, SDPA, Liger": _by_length(16, **_LIGER),
+    },
+    nanogpt={f"{rows} rows": {"rows": rows, "compile": True} for rows in (64, 32)},
+    targets={"expanded": 10, "conversation": 1.5, "short": 3.5, "continuation": 1.5, "tokens": 1.1, "zero3": 0.9},
+)
+
+# An eighth of Qwen3-1.7B's width, and a vocabulary that keeps the head's share of the work at 18%. With the whole
+# vocabulary, so small a model would be a benchmark of the loss.
+CPU = Scale(
+    name="cpu",
+    precision="fp32",
+    qwen3={"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 4096}
+    | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
+    samples={"expanded": 192, "short": 192, "continuation": 64},
+    totals=(64,),
+    tokens_a_step=4096,
+    warm_steps=1,
+    timed_steps=1,
+    timed_steps_if_shared=9,
+    dialogue_batch_sizes=(4, 1),
+    token_batch_sizes=(4,),
+    trl={
+        "4 of like length": _by_length(4),
+        "packed 2 x 1024": _packed(2, 1024),
+    },
+    nanogpt={"4 rows": {"rows": 4, "compile": True}},
+    targets={"expanded": 5, "conversation": 1, "short": 1, "continuation": 1, "plain": 4},
+)
+
+
+def rows_of(scale):
+    rows = [row for total in scale.totals for row in _dialogue_rows(scale, total)]
+    steps = scale.timed_steps_if_shared // 2
+    tokens = Job("", "tokens", steps * scale.tokens_a_step, scale.tokens_a_step, scale.precision, steps, steps)
+    ours = _shardtune(tokens, scale.token_batch_sizes)
+    plain = [replace(tokens, trainer="nanogpt", label=label, settings=each) for label, each in scale.nanogpt.items()]
+    headline = rows[0]
+    staged = [replace(job, label=f"{job.label}, ZeRO-3", settings=job.settings | _ZERO3) for job in headline.ours]
+    return [
+        *rows,
+        Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the plain loop", ours, plain, scale.targets.get("tokens")),
+        Row("zero3", f"{headline.work}, ZeRO-3", "our own ZeRO-2", staged, headline.ours, scale.targets.get("zero3")),
+    ]
+
+
+def restart_of(job):
+    """The job's first step once more, when all caches are warm."""
+    return replace(job, label=f"{job.label}, started again", warm_steps=0, timed_steps=0)
+
+
+_ZERO3 = {"deepspeed": "zero3"}
+
+
+def _dialogue_rows(scale, total):
+    targets = scale.targets if total == scale.totals[0] else {}
+    for data, (file, extractor) in DIALOGUES.items():
+        work = f"{extractor}, `{file}`, {total} samples"
+        alone = Job("trl", data, scale.samples[data], total, scale.precision, scale.warm_steps, scale.timed_steps)
+        shared = replace(alone, timed_steps=scale.timed_steps_if_shared) if extractor == "expanded" else alone
+        ours = _shardtune(shared, scale.dialogue_batch_sizes)
+        ways = {data: (alone, "TRL, a sequence per sample")}
+        if data == "expanded":
+            ways["conversation"] = (replace(shared, per_conversation=True), "TRL, a masked sequence per conversation")
+        for name, (job, against) in ways.items():
+            tuned = [replace(job, label=label, settings=settings) for label, settings in scale.trl.items()]
+            defaults = [replace(job, label="defaults")]
+            memory_counts = name == "continuation" and bool(targets) and scale.name == "gpu"
+            yield Row(name, work, against, ours, [*tuned, *defaults], targets.get(name), memory_counts)
+            yield Row(f"{name}_defaults", work, f"{against}, at its defaults", ours, defaults)
+        if data == "expanded" and "plain" in targets:
+            plain = [replace(alone, trainer="one_by_one", label="eager")]
+            yield Row("plain", work, "plain PyTorch, each sample alone", ours, plain, targets["plain"])
+
+
+def _shardtune(job, batch_sizes):
+    """The micro-batch size is the one setting that is tuned."""
+    return [
+        replace(job, trainer="shardtune", label=f"--batch_size {size}", settings={"batch_size": size})
+        for size in batch_sizes
+    ]

@@ -1,0 +1,104 @@
+"""Results -> the three tables: the comparisons, shardtune's own targets, and every run."""
+
+from benchmarks.peers.jobs import restart_of
+from benchmarks.peers.running import SETTLED_AFTER_STEP
+
+_NOT_MEASURED = "not measured"
+_MOST_DATA_WAIT, _MOST_START_SECONDS = 0.01, 30
+
+
+def jobs_of(rows):
+    """Each job once, and each side's first before any side's second, so that a call cut short fills every row."""
+    places = [(place, job) for row in rows for side in (row.ours, row.theirs) for place, job in enumerate(side)]
+    places += [(0, restart_of(row.ours[0])) for row in rows[:1] if row.name == "expanded"]
+    return list({job.key: job for _, job in sorted(places, key=lambda pair: pair[0])}.values())
+
+
+def fastest(jobs, results):
+    finished = [results[job.key] for job in jobs if job.key in results and not results[job.key].failure]
+    return max(finished, key=lambda result: result.speed, default=None)
+
+
+def comparisons(rows, results):
+    header = ["work a step", "against", "ours, a second", "theirs", "ratio", "target", "warm-up, s", "peak GiB", "note"]
+    return header, [_comparison(row, results) for row in rows]
+
+
+def _comparison(row, results):
+    ours, theirs = sides = [fastest(jobs, results) for jobs in (row.ours, row.theirs)]
+    target = f"{row.target:g} x{', in no more memory' * row.in_no_more_memory}" if row.target else ""
+    if target and ours and theirs:
+        fits = ours.peak_gib <= theirs.peak_gib or not row.in_no_more_memory
+        target += _verdict(ours.speed >= row.target * theirs.speed and fits)
+
+    def both(figure, form):
+        return " / ".join(format(getattr(side, figure), form) if side else "-" for side in sides)
+
+    return [
+        row.work,
+        row.against,
+        *(_speed(side) if side else _NOT_MEASURED for side in sides),
+        f"{ours.speed / theirs.speed:.2f} x" if ours and theirs else "",
+        target,
+        both("warm_up_seconds", ".0f"),
+        both("peak_gib", ".1f"),
+        "; ".join([*_notes("ours", row.ours, results), *_notes("theirs", row.theirs, results)]),
+    ]
+
+
+def _notes(side, jobs, results):
+    """A side that was not tried at all its settings may be faster than the row says."""
+    tried = [results[job.key] for job in jobs if job.key in results]
+    failures = [result.failure for result in tried if result.failure]
+    if failures:
+        yield f"{side}: {len(failures)} of {len(jobs)} settings failed ({_cell(failures[0])})"
+    if 0 < len(tried) < len(jobs):
+        yield f"{side}: {len(jobs) - len(tried)} of {len(jobs)} settings not run"
+
+
+def own_targets(rows, results):
+    """The worst of shardtune's runs that stand in the comparisons."""
+    runs = [run for row in rows if (run := fastest(row.ours, results))]
+    restart = fastest([restart_of(rows[0].ours[0])], results)
+    wait = max((run.data_wait for run in runs), default=None)
+    recompiles = max((run.late_recompiles for run in runs), default=None)
+    start = restart and restart.first_step_seconds
+
+    def line(name, figure, form, target, limit):
+        if figure is None:
+            return [name, _NOT_MEASURED, target]
+        return [name, form.format(figure), target + _verdict(figure < limit)]
+
+    return ["shardtune", "measured", "target"], [
+        line("share of a step spent waiting for data, at most", wait, "{:.2%}", "under 1%", _MOST_DATA_WAIT),
+        line("start to the end of step 1, caches warm", start, "{:.0f} s", "under 30 s", _MOST_START_SECONDS),
+        line(f"recompilations after step {SETTLED_AFTER_STEP}, at most", recompiles, "{}", "none", 1),
+    ]
+
+
+def every_run(rows, results):
+    header = ["data", "a step", "trainer", "settings", "a second", "step 1 ends, s", "warm-up, s", "peak GiB"]
+    lines = []
+    for job in sorted(jobs_of(rows), key=lambda job: (job.data, -job.total, job.per_conversation, job.trainer)):
+        if (result := results.get(job.key)) is None or not (job.timed_steps or result.failure):
+            continue
+        if result.failure:
+            figures = [f"failed: {_cell(result.failure)}", "", "", ""]
+        else:
+            seconds = (result.first_step_seconds, result.warm_up_seconds)
+            figures = [_speed(result), *(f"{each:.0f}" for each in seconds), f"{result.peak_gib:.1f}"]
+        trainer = job.trainer + ", per conversation" * job.per_conversation
+        lines.append([job.data, f"{result.per_step or job.total:,.0f} {job.unit}", trainer, job.label, *figures])
+    return header, lines
+
+
+def _speed(result):
+    return f"{result.speed:,.{1 if result.speed < 1000 else 0}f}"
+
+
+def _verdict(met):
+    return ": met" if met else ": **missed**"
+
+
+def _cell(text):
+    return text.replace("|", "\\|")
