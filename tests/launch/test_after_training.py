@@ -41,7 +41,7 @@ def keepers(models, tmp_path_factory):
             for name, answer in ANSWERS.items()
         ]
         data = tiny.write_jsonl("people.jsonl", people)
-        Path("style.jinja").write_text("{{ profile }}\n{% for turn in turns %}{{ turn.text }}{% endfor %}")
+        Path("style.jinja").write_text("{{ profile }}\n{% for turn in dialogue %}{{ turn.text }}{% endfor %}")
         flags = {"prompt_style": "style.jinja", "max_steps": 150, "learning_rate": 1e-2, "max_length": 128}
         flags |= {"report": True, "eval_generations": 2, "wandb_run_name": MARKUP, "total_batch_size": 2}
         run = train(model=models(), data=[data] * 75, val_data=data, **flags)
