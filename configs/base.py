@@ -51,7 +51,8 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, naming every fault in one UserError."""
         try:
-            return cls.model_validate(cls.named(values, "settings"))
+            plain = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
+            return cls.model_validate(cls.named(plain, "settings"))
         except ValidationError as error:
             raise UserError("\n".join(map(_explain, error.errors()))) from error
 

@@ -16,7 +16,7 @@ from shardtune.data.tokens.shards import foreign_id
 from shardtune.data.tokens.stream import Stream
 
 
-@dataclass(frozen=True)
+@dataclass
 class Windows:
     stream: Stream
     length: int

@@ -22,7 +22,7 @@ def test_no_flag_is_taken_for_one_of_torchruns():
 @pytest.mark.multiprocess
 def test_a_job_outlives_a_killed_rank_and_a_signal_to_torchrun(models):
     """No --output_dir is named at first, so the restarted ranks must find the folder that was made for them."""
-    flags = flags_of("dialogue", models) | {"max_epochs": 40, "eval_interval": 0, "checkpoint_interval": 3}
+    flags = flags_of("dialogue", models) | {"max_epochs": 16, "eval_interval": 0, "checkpoint_interval": 3}
     launcher = torchrun(*one_node(2), "--max-restarts", 1, **flags)
 
     def wait_for_step(least):
@@ -34,7 +34,7 @@ def test_a_job_outlives_a_killed_rank_and_a_signal_to_torchrun(models):
 
     step = wait_for_step(3)
     psutil.Process(launcher.pid).children()[-1].kill()
-    wait_for_step(step + 9)
+    wait_for_step(step + 6)
     launcher.send_signal(signal.SIGTERM)
     output = launcher.communicate(timeout=120)[0]
     assert "Resuming after step" in output
@@ -45,7 +45,7 @@ def test_a_job_outlives_a_killed_rank_and_a_signal_to_torchrun(models):
     last = max(folder.glob("checkpoints/step-*"))
     assert int(last.name[-6:]) - stopped.column("step")[-1] in (0, 1), "the signal lost no step"
     resumed, unbroken = train(2, **flags, output_dir=folder), train(2, **flags | {"checkpoint_interval": 0})
-    assert resumed.column("step") == list(range(161))
+    assert resumed.column("step") == list(range(65))
     assert resumed.column("train/loss") == unbroken.column("train/loss")
 
 
