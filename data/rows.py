@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardtune.configs.errors import RunError, UserError, first_line
 from shardtune.configs.files import reading
+from shardtune.data.buffers import Buffers
 
 if TYPE_CHECKING:
     import torch
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 
 _RUN_BYTES = 1 << 24
+_LARGE_BYTES = 1 << 17
+"""Less is not worth another thread."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,11 @@ class StoredArray:
             return np.empty(self.shape, self.dtype)
         self.check()
         try:
-            order: Any = "F" if self.fortran_order else "C"
-            return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order))
+            with self.path.open("rb", buffering=0) as file:
+                pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
         except OSError as error:
             raise self._lost(error.strerror) from error
+        return np.ndarray(self.shape, self.dtype, pages, self.offset, order="F" if self.fortran_order else "C")
 
     def check(self) -> None:
         """Reading a mapped file that has shrunk would kill the process without a word."""
@@ -109,6 +113,7 @@ class Rows:
             for part in parts
         ]
         self._mapped: dict[int, NDArray[Any]] = {}
+        self._buffers = Buffers()
         self._lock = threading.Lock()
 
     def __len__(self) -> int:
@@ -132,7 +137,7 @@ class Rows:
         if self.held is None:
             rows = self._gather(wanted.ravel()).reshape(*wanted.shape, *self.shape[1:])
         elif isinstance(self.held, np.ndarray):
-            rows = self.held.take(wanted, axis=0)
+            rows = self.held.take(wanted, 0, self._buffers.empty((*wanted.shape, *self.shape[1:]), self.dtype), "clip")
         else:
             import torch
 
@@ -163,7 +168,8 @@ class Rows:
         """Start reading a run of rows that will soon be wanted in random order. It does not wait."""
         for index in self._parts_of(start, stop) if self.held is None else ():
             run = self._part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
-            if run.flags.forc:  # touching its pages in order makes the kernel read in long runs
+            if run.flags.forc and run.nbytes >= _LARGE_BYTES:
+                # Touching its pages in order makes the kernel read in long runs.
                 pages = run.ravel("K").view(np.uint8)[:: mmap.PAGESIZE]
                 threading.Thread(target=pages.sum, name="read-ahead", daemon=True).start()
 
@@ -173,7 +179,7 @@ class Rows:
 
     def _gather(self, wanted: NDArray[np.int64]) -> NDArray[Any]:
         """One copy for each part that is touched, and no Python work per row."""
-        rows = np.empty((len(wanted), *self.shape[1:]), self.dtype)
+        rows = self._buffers.empty((len(wanted), *self.shape[1:]), self.dtype)
         if not len(wanted):
             return rows
         if np.count_nonzero(wanted[1:] < wanted[:-1]):
@@ -185,10 +191,11 @@ class Rows:
             raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among the {len(self)} that there are")
         counts = cuts[1:] - cuts[:-1]
         within, touched, start = wanted - self.starts[:-1].repeat(counts), counts.nonzero()[0], 0
+        is_large = rows.nbytes >= _LARGE_BYTES
         for index, stop in zip(touched.tolist(), cuts[1:][touched].tolist(), strict=True):
-            if self._is_plain[index]:
+            if self._is_plain[index] and is_large:
                 self._part(index).take(within[start:stop], 0, rows[start:stop], "clip")  # the default copies twice
-            else:  # `take` would first copy the whole part
+            else:  # `take` would first copy an odd part whole, and for a few bytes would hand the GIL to and fro
                 rows[start:stop] = self._part(index)[within[start:stop]]
             start = stop
         return rows

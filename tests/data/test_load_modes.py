@@ -129,3 +129,10 @@ def test_a_file_that_vanishes_or_shrinks_is_named(is_mapped, mishap):
     mishap(Path("2.npy"))
     with pytest.raises(RunError, match=r"2\.npy can no longer be read"):
         rows.take([41])
+
+
+def test_a_batchs_memory_is_used_again_only_when_nothing_refers_to_it():
+    rows = rows_of(np.arange(100.0)[:, None].repeat(1000, 1))
+    kept = torch.as_tensor(rows.take(np.arange(50))[3:].T)[5]
+    addresses = {rows.take(np.arange(50, 100)).ctypes.data for _ in range(5)}
+    assert len(addresses) == 1 and kept.tolist() == list(range(3, 50))

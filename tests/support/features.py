@@ -57,6 +57,19 @@ class Attending(nn.Module):
         return self.attend(hidden, hidden, hidden)[0].mean(1) @ self.head.weight.T + self.head.bias
 
 
+class Routed(nn.Module):
+    """Calls a layer only if the micro-batch has rows for it, so that ranks differ in what they call."""
+
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare = nn.Linear(12, 3), nn.Linear(12, 3)
+
+    def forward(self, rows):
+        rows = rows.flatten(1)
+        is_rare = rows[:, :1] > 4.5
+        return self.common(rows) + (self.rare(rows) * is_rare if is_rare.any() else 0)
+
+
 def normed():
     return nn.Sequential(nn.Flatten(), nn.Linear(12, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
 

@@ -46,6 +46,12 @@ class ModelConfig(BaseModel):
     ignore_columns: list[str] = []
     fill: float | None = None
 
+    def form(self) -> str:
+        """What data must be like to suit the model, in words."""
+        inputs = [f"{name} {each.shape}" for name, each in self.inputs.items()]
+        classes = f" of the classes {', '.join(self.target.classes)}" if self.target.classes else ""
+        return f"{', '.join(inputs)} with labels {self.target.shape}{classes}"
+
     def factory(self) -> Callable[[], object]:
         """The network's factory, given those of the known arguments that it names."""
         make = BUILT_IN.get(self.model) or import_function(self.model, "--model")
@@ -97,17 +103,20 @@ class FeatureModel(nn.Module):
         """An exported model, in float32 and ready to evaluate. A network of your own is imported by its name."""
         path = Path(folder).expanduser()
         path = path / "model" if (path / "model" / CONFIG).is_file() else path
-        model = cls(_read_config(path / CONFIG))
+        model = cls(read_model_config(path))
+        model.load_weights(path)
+        return model.eval()
+
+    def load_weights(self, folder: Path) -> None:
         try:
-            model.load_state_dict(load_file(path / WEIGHTS))
+            self.load_state_dict(load_file(folder / WEIGHTS))
         except (OSError, SafetensorError) as error:
-            raise UserError(f"Cannot read {path / WEIGHTS}: {first_line(error)}.") from error
+            raise UserError(f"Cannot read {folder / WEIGHTS}: {first_line(error)}.") from error
         except RuntimeError as error:
             fault = " ".join(str(error).split())
             raise UserError(
-                f"{path / WEIGHTS} does not fit {model.config.model}. Has its code changed? {fault}"
+                f"{folder / WEIGHTS} does not fit {self.config.model}. Has its code changed? {fault}"
             ) from error
-        return model.eval()
 
     def forward(self, *single: Tensor, **named: Tensor) -> Tensor:
         inputs = dict(zip(self.config.inputs, single, strict=False)) | named
@@ -148,8 +157,12 @@ def _long_axes(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _read_config(path: Path) -> ModelConfig:
-    stored = read_config(path)
+def is_feature_model(folder: Path) -> bool:
+    return (folder / CONFIG).is_file() and read_config(folder / CONFIG).get("kind") == "feature model"
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    stored = read_config(path := folder / CONFIG)
     if stored.get("kind") != "feature model":
         raise UserError(f"{path.parent} is not a feature model. Give the folder model of a run on features.")
     if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:

@@ -13,18 +13,30 @@ from shardtune.data.features.survey import Target
 from shardtune.trainers.features.model import FeatureModel
 
 
+class Anchored(FeatureModel):
+    """A model that ZeRO-3 can gather whole.
+
+    It reduces such a module's gradients when those of the module's inputs arrive, and rows have none. So a zero
+    stands in as an input. Autograd runs the oldest operation last, so its gradient arrives after all the weights'.
+    """
+
+    def forward(self, *anchor: Tensor, **inputs: Tensor) -> Tensor:
+        return super().forward(**inputs) + sum(anchor)
+
+
 class Scored(nn.Module):
     """Sums over a micro-batch. A row's loss is the mean over its label's values, so all rows weigh the same."""
 
     class_values: Tensor
 
-    def __init__(self, model: FeatureModel) -> None:
+    def __init__(self, model: Anchored) -> None:
         super().__init__()
         self.model, self.target = model, model.config.target
         self.register_buffer("class_values", torch.tensor(self.target.values, dtype=torch.int64), persistent=False)
 
     def forward(self, labels: Tensor, real_rows: Tensor, **inputs: Tensor) -> dict[str, Tensor]:
-        outputs, labels = self.model(**inputs), labels.reshape(len(labels), -1)
+        anchor = torch.zeros((), device=labels.device, requires_grad=True)
+        outputs, labels = self.model(anchor, **inputs), labels.reshape(len(labels), -1)
         is_regression = self.target.objective == "regression"
         outputs = outputs.reshape(len(labels), *(() if is_regression else outputs.shape[1:2]), -1)
         if outputs.shape[-1] != labels.shape[-1]:

@@ -20,9 +20,9 @@ from shardtune.data.features.shards import holds_shards
 from shardtune.data.files import write_json
 from shardtune.data.load_modes import place
 from shardtune.data.rows import in_units
-from shardtune.trainers.features.model import CONFIG, FeatureModel, Input, ModelConfig
+from shardtune.trainers.features.model import CONFIG, Input, ModelConfig, is_feature_model, read_model_config
 from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
-from shardtune.trainers.features.scoring import Scored, scores
+from shardtune.trainers.features.scoring import Anchored, Scored, scores
 from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _BYTES_PER_PARAMETER = 16
 """A gradient, its bucket, and Adam's two moments, in float32."""
+_ARCHITECTURE = ("hidden_size", "num_layers", "num_heads", "standardize")
 
 
 class FeaturesTask(Task):
@@ -42,7 +43,9 @@ class FeaturesTask(Task):
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
         augment = import_function(settings.augment, "--augment") if settings.augment else None
-        self.data = data = prepare_features(settings)
+        self.earlier = None if names_a_network(settings.model) else read_model_config(Path(settings.model))
+        """The config of the exported model that training starts from."""
+        self.data = data = prepare_features(settings.with_values(standardize=False) if self.earlier else settings)
         shuffle = (settings.shuffle_window, settings.seed)
         selection = data.resampled or data.train.split
         self.train = FeatureExamples(data.train.shards.arrays, selection, settings.batch_size, *shuffle, augment)
@@ -54,8 +57,9 @@ class FeaturesTask(Task):
         sets = " ".join(part.shards.fingerprint for part in (data.train, data.val) if part)
         self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
         self.config = self._model_config()
-        self.config.factory()
-        self._try_out(Scored(FeatureModel(self.config)))
+        if settings.activation_checkpointing and self.config.model != "transformer":
+            log.warning("--activation_checkpointing has no effect on %s.", self.config.model)
+        self._try_out(Scored(Anchored(self.config)))
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
@@ -64,7 +68,9 @@ class FeaturesTask(Task):
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
-        if not names_a_network(settings.model):
+        if not names_a_network(settings.model) and is_feature_model(Path(settings.model)):
+            settings = _as_trained(settings)
+        elif not names_a_network(settings.model):
             raise UserError(
                 f"--model {settings.model} cannot train on features. Give mlp, transformer or module:factory."
             )
@@ -74,8 +80,6 @@ class FeaturesTask(Task):
             )
         if settings.model in BUILT_IN and settings.integer_inputs:
             raise UserError(f"--integer_inputs is for a model of your own: {settings.model} takes floats.")
-        if settings.activation_checkpointing and settings.model != "transformer":
-            log.warning("--activation_checkpointing has no effect on %s.", settings.model)
         if settings.given().get("precision") == "auto":
             settings = settings.with_values(precision="fp32")
         defaults = {"total_batch_size": 512, "learning_rate": 1e-3, "max_epochs": 20, "eval_interval": 0}
@@ -84,25 +88,27 @@ class FeaturesTask(Task):
 
     def _model_config(self) -> ModelConfig:
         settings, shards = self.settings, self.data.train.shards
+        network = self.earlier.model if self.earlier else settings.model
         for name in set(settings.integer_inputs) - shards.inputs.keys():
             raise UserError(f"--integer_inputs names {name}, but the inputs are {', '.join(shards.inputs)}.")
         for manifest in (part.shards.manifest for part in (self.data.train, self.data.val) if part):
-            for name, facts in manifest.arrays.items() if manifest and settings.model in BUILT_IN else ():
+            for name, facts in manifest.arrays.items() if manifest and network in BUILT_IN else ():
                 if facts.not_finite:
                     raise UserError(
                         f"The {name} hold {facts.not_finite:,} values that are missing, NaN or infinite, which "
-                        f"{settings.model} cannot take. Replace them with `shardtune shard --fill NUMBER`."
+                        f"{network} cannot take. Replace them with `shardtune shard --fill NUMBER`."
                     )
         inputs = {
             name: Input(shape=rows.shape[1:], is_integer=name in settings.integer_inputs, columns=shards.columns(name))
             for name, rows in shards.inputs.items()
         }
-        network = settings.model_dump(
-            include={"model", "hidden_size", "num_layers", "num_heads", "dropout", "standardize"}
-        )
-        reading = {"label_column", "key_column", "ignore_columns", "fill"}
-        as_read = shards.manifest.model_dump(include=reading) if shards.manifest else {}
-        return ModelConfig(kind="feature model", inputs=inputs, target=self.data.target, **network, **as_read)
+        fields = settings.model_dump(include={*_ARCHITECTURE, "dropout"})
+        if shards.manifest:
+            fields |= shards.manifest.model_dump(include={"label_column", "key_column", "ignore_columns", "fill"})
+        config = ModelConfig(kind="feature model", model=network, inputs=inputs, target=self.data.target, **fields)
+        if self.earlier and self.earlier.form() != config.form():
+            raise UserError(f"{settings.model} takes {self.earlier.form()}, but this data has {config.form()}.")
+        return config
 
     def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
         shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
@@ -127,10 +133,12 @@ class FeaturesTask(Task):
         from deepspeed.utils import set_z3_leaf_module  # slow to import, and not needed for a plan
 
         unset_hf_deepspeed_config()  # a factory may use transformers, which would partition as it builds
-        model = FeatureModel(self.config)
+        model = Anchored(self.config)
         for name, (mean, spread) in self.data.scaling.items():
             model.scaled[name].load_state_dict({"mean": torch.tensor(mean), "spread": torch.tensor(spread)})
         scored = Scored(model)
+        if self.earlier:
+            model.load_weights(Path(self.settings.model))
         model.network.to(dtype)
         model.dtype = dtype
 
@@ -140,8 +148,8 @@ class FeaturesTask(Task):
             model.network.recomputes = self.settings.activation_checkpointing
             for layer in model.network.layers:
                 set_z3_leaf_module(layer, True)
-        elif self.settings.model not in BUILT_IN:
-            set_z3_leaf_module(model.network, True)
+        elif self.config.model not in BUILT_IN:
+            set_z3_leaf_module(model, True)
         return scored
 
     def _try_out(self, scored: Scored) -> None:
@@ -203,3 +211,14 @@ class FeaturesTask(Task):
     @classmethod
     def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
         super().write_weights(settings, {name.removeprefix("model."): each for name, each in weights.items()}, folder)
+
+
+def _as_trained(settings: TrainSettings) -> TrainSettings:
+    """To go on from an exported model, with its architecture and its scaling."""
+    config = read_model_config(Path(settings.model))
+    fixed = config.model_dump(include=set(_ARCHITECTURE)) | {"objective": config.target.objective}
+    fixed["integer_inputs"] = [name for name, each in config.inputs.items() if each.is_integer]
+    for name, value in fixed.items():
+        if (asked := settings.given().get(name, value)) != value:
+            raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
+    return settings.with_values(**fixed)

@@ -154,7 +154,17 @@ def export(**flags):
     Path("model").mkdir()
     task.describe_model(Path("model"))
     task.write_weights(task.settings, module.state_dict(), Path("model"))
-    return module.model.eval().requires_grad_(False)
+    return lambda rows: module.model.eval()(features=rows).detach()
+
+
+def test_training_goes_on_from_an_exported_model_with_its_scaling():
+    exported = export(data=shard(ROWS, CLASSES), num_layers=1)
+    task = task_of(model="model", data=shard(5 + ROWS, CLASSES, "shifted"))
+    assert torch.equal(task.load_model(torch.float32).model(features=torch.tensor(ROWS)), exported(torch.tensor(ROWS)))
+    with pytest.raises(UserError, match="was made with --num_layers 1, not 3"):
+        task_of(model="model", data="shifted", num_layers=3)
+    with pytest.raises(UserError, match=r"classes 0, 1, 2, but this data has .* classes 1, 2, 3"):
+        task_of(model="model", data=shard(ROWS, CLASSES + 1, "others"))
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ def plain_curve(build, flags, loss_of):
 
 
 def class_loss(model, features, labels):
-    return functional.cross_entropy(model(features), labels.long())
+    unused = sum(0 * weights.sum() for weights in model.parameters())  # ZeRO gives these a gradient of zero
+    return functional.cross_entropy(model(features), labels.long()) + unused
 
 
 def exported(run):
@@ -57,6 +58,7 @@ BUILDERS = {
     "mlp": mlp,
     "transformer": lambda: networks.Transformer(**SHAPES, hidden_size=8, num_layers=2, num_heads=4, dropout=0),
     "tests.support.features:Attending": lambda: own.Attending(**SHAPES),
+    "tests.support.features:Routed": own.Routed,
 }
 
 
@@ -69,6 +71,8 @@ BUILDERS = {
         ("transformer", 2, 3, 4, "disk"),
         ("transformer", 2, 2, 6, "memory"),
         ("tests.support.features:Attending", 2, 3, 2, "gpu"),
+        ("tests.support.features:Routed", 2, 3, 2, "disk"),
+        ("tests.support.features:Routed", 2, 2, 2, "disk"),
     ],
 )
 def test_any_layout_and_load_mode_follows_plain_pytorch(model, ranks, stage, batch_size, mode):
