@@ -11,17 +11,21 @@ from shardtune.configs.errors import UserError
 from shardtune.data.features.shards import LABELS
 from shardtune.data.features.survey import Target
 from shardtune.trainers.features.model import FeatureModel
+from shardtune.trainers.features.networks import BUILT_IN
 
 
 class Anchored(FeatureModel):
-    """A model that ZeRO-3 can gather whole.
+    """A model that ZeRO can train whatever its code does. Both means rely on autograd running the oldest steps last.
 
-    It reduces such a module's gradients when those of the module's inputs arrive, and rows have none. So a zero
-    stands in as an input. Autograd runs the oldest operation last, so its gradient arrives after all the weights'.
+    ZeRO-3 reduces the gradients of a module that it gathers whole when those of the module's inputs arrive. Rows have
+    none, so a zero stands in as an input. ZeRO-2 needs all ranks to give the same gradients in the same order, also
+    where they skip different layers, so each weight of a user's network adds an empty sum.
     """
 
     def forward(self, *anchor: Tensor, **inputs: Tensor) -> Tensor:
-        return super().forward(**inputs) + sum(anchor)
+        touched = self.parameters() if self.training and self.config.model not in BUILT_IN else ()
+        zero = sum((weights.reshape(-1)[:0].sum() for weights in touched), sum(anchor))
+        return super().forward(**inputs) + zero
 
 
 class Scored(nn.Module):

@@ -137,6 +137,8 @@ class FeaturesTask(Task):
         for name, (mean, spread) in self.data.scaling.items():
             model.scaled[name].load_state_dict({"mean": torch.tensor(mean), "spread": torch.tensor(spread)})
         scored = Scored(model)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            self._try_out(scored)  # lazy layers get their weights in their first pass
         if self.earlier:
             model.load_weights(Path(self.settings.model))
         model.network.to(dtype)
