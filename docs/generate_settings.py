@@ -9,7 +9,7 @@ from shardtune.configs.chat import ChatSettings
 from shardtune.configs.features import PredictSettings, ShardSettings
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
-from shardtune.launch.flags import flags_of, argument_of, topics
+from shardtune.launch.flags import argument_of, flags_of, topics
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
