@@ -10,12 +10,23 @@ from torch import Tensor
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples
+from shardtune.data.dialogue.chat import prompt_ids
 from shardtune.data.features.dataset import ShardDataset
 from shardtune.trainers.features.model import FeatureModel
 from shardtune.trainers.hardware import device_at_hand
 from shardtune.trainers.plan import make_plan, open_task
 
-__all__ = ["FeatureModel", "RunError", "ShardDataset", "UserError", "evaluate", "samples", "steps", "train"]
+__all__ = [
+    "FeatureModel",
+    "RunError",
+    "ShardDataset",
+    "UserError",
+    "evaluate",
+    "prompt_ids",
+    "samples",
+    "steps",
+    "train",
+]
 
 
 def train(**settings: Any) -> Path:

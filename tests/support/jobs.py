@@ -46,9 +46,12 @@ class Finished:
 
 
 class Job:
-    """`train` on `ranks` processes. Each first calls `setup`, a function at a module's top level, if there is one."""
+    """`train` on `ranks` processes. Each first calls `setup`, a function at a module's top level, if there is one.
 
-    def __init__(self, ranks=1, setup=None, command="train", **flags):
+    `argv` is a whole command line, to be run as it is.
+    """
+
+    def __init__(self, ranks=1, setup=None, command="train", argv=None, **flags):
         self.scratch = Path(tempfile.mkdtemp(dir=Path.cwd(), prefix="job-"))
         flags = {"output_dir": self.scratch / "run", "cache_dir": Path.cwd() / "cache", **flags}
         flags = flags if "config" in flags else {"report": False, "eval_generations": 0} | flags  # they take time
@@ -60,7 +63,7 @@ class Job:
         for rank in range(ranks):
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             place["TORCHELASTIC_ERROR_FILE"] = str(self.scratch / "attempt_0" / str(rank) / "error.json")
-            arguments = (shared | place, self.scratch / "output", setup, [command, *as_argv(flags)])
+            arguments = (shared | place, self.scratch / "output", setup, argv or [command, *as_argv(flags)])
             self.processes.append(_FORKS.Process(target=_be_a_rank, args=arguments))
             self.processes[-1].start()
 

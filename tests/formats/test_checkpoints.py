@@ -1,0 +1,59 @@
+"""checkpoints-1/ holds what `train` wrote in format 1, on two ranks, less DeepSpeed's scripts. It is never made anew.
+
+Each run was stopped after its second step. expected.json has the losses of the same run unbroken.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.jobs import train
+
+HERE = Path(__file__).parent
+STORED = HERE / "checkpoints-1"
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize(("run", "stage"), [("tokens-zero3", "zero2"), ("features-zero2", "zero3")])
+def test_a_checkpoint_of_format_1_resumes(run, stage):
+    shutil.copytree(HERE, Path(), dirs_exist_ok=True)
+    resumed = train(resume=STORED / run / "step-000002", deepspeed=stage)
+    expected = json.loads((STORED / "expected.json").read_text())[run]
+    assert {name: resumed.column(name) for name in expected} == {
+        name: pytest.approx(losses, abs=1e-5) for name, losses in expected.items()
+    }
+
+
+def test_a_checkpoint_of_format_1_exports(shardtune):
+    assert shardtune("export", checkpoint=STORED / "tokens-zero3", output_dir="model").status == 0
+    best = AutoModelForCausalLM.from_pretrained(STORED / "tokens-zero3/step-000002/best")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("model").state_dict(), best.state_dict())
+
+
+def edited_copy(**changes):
+    folder = shutil.copytree(STORED / "tokens-zero3/step-000002", Path("step-000002"))
+    state = folder / "state.json"
+    state.write_text(json.dumps(json.loads(state.read_text()) | changes))
+    return folder
+
+
+def test_a_newer_format_is_refused(shardtune):
+    assert "has format 2" in shardtune("export", checkpoint=edited_copy(format_version=2), output_dir="model").err
+
+
+class Touch:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_a_pickle_that_would_run_code_is_refused(shardtune):
+    folder = edited_copy(files={})
+    for path in folder.glob("zero/*optim_states.pt"):
+        torch.save(Touch(), path)
+    printed = shardtune("export", checkpoint=folder, output_dir="model")
+    assert (printed.status, Path("ran").exists()) == (2, False)
+    assert "optim_states.pt" in printed.err
