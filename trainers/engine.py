@@ -102,7 +102,8 @@ class Engine:
         self.deepspeed.eval()
         with torch.no_grad():
             yield
-        self.deepspeed.empty_partition_cache()  # ZeRO-3 may hold weights for a backward pass that will not come
+        if self.deepspeed.zero_optimization_stage() == 3:  # it may hold weights for a backward pass that will not come
+            self.deepspeed.optimizer.empty_partition_cache()
 
     def state(self) -> dict[str, Tensor]:
         """The module's state dict, perhaps partitioned. Under LoRA it is the adapter's alone."""

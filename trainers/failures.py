@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from shardtune.configs.errors import RunError, UserError, first_line
 from shardtune.configs.train import TrainSettings
@@ -30,7 +31,7 @@ def lost_contact(error: BaseException) -> bool:
 class Watch:
     """A rank that waits in a collective cannot be interrupted, so a thread watches the job's store for bad news."""
 
-    def __init__(self, store: dist.Store, rank: int, has_other_nodes: bool) -> None:
+    def __init__(self, store: Store, rank: int, has_other_nodes: bool) -> None:
         self.store, self.rank, self.has_other_nodes = store, rank, has_other_nodes
         self.cause: RunError | None = None
         self.over = threading.Event()

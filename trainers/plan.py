@@ -143,7 +143,7 @@ def _settle(settings: TrainSettings, device: Device) -> tuple[type[Task], TrainS
     if not settings.model:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
 
-    name = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
+    name: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
     kind = TASKS[name]
     settings = kind.with_defaults(settings.with_values(task=name))
     settings = adopt_zero_config(settings, kind.example_size(settings))

@@ -12,6 +12,8 @@ from typing import Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from shardtune.configs.errors import UserError
 from shardtune.trainers.failures import Watch
@@ -64,13 +66,13 @@ class Ranks:
         # closed, as that could wait for a rank that has gone.
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
-    def _store(self) -> dist.Store:
+    def _store(self) -> Store:
         if self.world_size == 1:
-            return dist.HashStore()  # type: ignore[attr-defined]
-        store, *_ = next(dist.rendezvous("env://", timeout=_START_UP_LIMIT))
-        return dist.PrefixStore(self._name_this_attempt(store), store)
+            return HashStore()
+        store, *_ = next(rendezvous("env://", timeout=_START_UP_LIMIT))
+        return PrefixStore(self._name_this_attempt(store), store)
 
-    def _name_this_attempt(self, store: dist.Store) -> str:
+    def _name_this_attempt(self, store: Store) -> str:
         """torchrun's store outlives a restart, with the addresses of dead ranks in it, and nodes count restarts
         differently. So the main rank offers a new name, and the others take the first that they have not had yet."""
         offer = f"shardtune/attempt/{self.world_size}"

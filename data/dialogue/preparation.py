@@ -52,8 +52,8 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
     prompting = Prompting.of(settings)
     key = {
         "rendering": RENDERING_VERSION,
-        "data": [content_digest(path) for path in data],
-        "val_data": [content_digest(path) for path in val_data],
+        "data": [content_digest(path, settings.cache_dir) for path in data],
+        "val_data": [content_digest(path, settings.cache_dir) for path in val_data],
         "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
         "tokenizer": tokenizer_digest(template.tokenizer),
         "template": template.tokenizer.chat_template,

@@ -8,8 +8,9 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationMixin
 
+from shardtune.launch import api
 from tests.support import tiny
 from tests.support.jobs import Job, train
 from tests.support.reference import mean_loss, replies, small_buckets
@@ -30,7 +31,7 @@ def scored(ranks, **flags):
 
 @pytest.fixture(scope="module")
 def keepers(models, tmp_path_factory):
-    """A model that has learnt by heart what each of two people answers, under a style of the user's own."""
+    """A model that was trained to be two people, under a style of the user's own."""
     with chdir(tmp_path_factory.mktemp("keepers")):
         people = [
             {
@@ -42,22 +43,34 @@ def keepers(models, tmp_path_factory):
         ]
         data = tiny.write_jsonl("people.jsonl", people)
         Path("style.jinja").write_text("{{ profile }}\n{% for turn in dialogue %}{{ turn.text }}{% endfor %}")
-        flags = {"prompt_style": "style.jinja", "max_steps": 150, "learning_rate": 1e-2, "max_length": 128}
+        flags = {"prompt_style": "style.jinja", "max_steps": 4, "learning_rate": 1e-2, "max_length": 128}
         flags |= {"report": True, "eval_generations": 2, "wandb_run_name": MARKUP, "total_batch_size": 2}
-        run = train(model=models(), data=[data] * 75, val_data=data, **flags)
+        run = train(model=models(), data=data, val_data=data, **flags)
+        samples = list(api.samples(**json.loads((run.folder / "config.json").read_text())))
         Path("style.jinja").unlink()
-    return run, data
+    return run, data, [sample["input_ids"][: sample["loss_mask"].index(1)] for sample in samples[:2]]
 
 
 @pytest.mark.parametrize("person", ANSWERS)
 def test_chat_prompts_with_the_trained_style_and_profile(keepers, shardtune, monkeypatch, person):
-    monkeypatch.setattr("sys.stdin", io.StringIO(f"{MARKUP}\n/new\n{MARKUP}\n"))
-    printed = shardtune("chat", model=keepers[0].folder, person=person, temperature=0)
-    assert printed.out.splitlines() == [ANSWERS[person]] * 2, printed.err
+    run, _, trained_prompts = keepers
+    prompts, generate = [], GenerationMixin.generate
+
+    def noting(model, ids, **options):
+        prompts.append(ids[0].tolist())
+        return generate(model, ids, **options)
+
+    monkeypatch.setattr(GenerationMixin, "generate", noting)
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{MARKUP}\nHello\n/new\n{MARKUP}\n"))
+    printed = shardtune("chat", model=run.folder, person=person, temperature=0, max_new_tokens=4)
+    assert printed.status == 0, printed.err
+    first, second, after_new = prompts
+    assert first == after_new == trained_prompts[list(ANSWERS).index(person)]
+    assert len(second) > len(first), "the conversation is remembered"
 
 
 def test_eval_prompts_as_the_model_was_trained(keepers):
-    run, data = keepers
+    run, data, _ = keepers
     figures = scored(1, model=run.folder / "model", data=data)
     assert figures == {"samples": 2, "loss": pytest.approx(min(run.column("val/loss")), abs=1e-5)}
 
@@ -84,7 +97,11 @@ def test_the_report_needs_no_network_and_keeps_text_as_text(keepers):
     assert len(page.addresses) == 6
     assert all(address.startswith("data:image/svg+xml") for address in page.addresses)
     assert re.search(rf"Best val/loss{min(run.column('val/loss')):.4f} at step \d+", page.text)
-    for words in ("Dropped: none", "learning_rate 0.01", *ANSWERS.values()):
+    for words in (
+        "Dropped: none",
+        "learning_rate 0.01",
+        json.loads((run.folder / "generations.jsonl").read_text().splitlines()[-1])["text"],
+    ):
         assert words in page.text
 
 

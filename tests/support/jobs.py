@@ -4,6 +4,7 @@ Importing the libraries takes longer than a tiny run, so ranks are forked from a
 `torchrun` starts them the way that users do.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -126,6 +127,7 @@ def _be_a_rank(environment, output, setup, argv):
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     torch.set_num_threads(1)
+    gc.freeze()  # DeepSpeed collects garbage often, and would walk all that was imported
     if setup:
         setup()
     main(argv)

@@ -43,8 +43,9 @@ def load_tensors(engine: Engine, folder: Path) -> None:
     deepspeed_private.set_loss_scale(engine.deepspeed, saved.loss_scale)
 
     tensors = saved.tensors(ranks.rank % saved.world_size)
-    for name, buffer in engine.module.named_buffers():
-        buffer.copy_(tensors.get(name, buffer))
+    for name, values in engine.module.named_buffers():
+        if name in tensors:
+            values.copy_(tensors[name])
     if ranks.rank < saved.world_size:  # a rank that is new keeps the seed that it started with
         torch.set_rng_state(tensors["random/cpu"])
         if ranks.device.type == "cuda" and "random/cuda" in tensors:

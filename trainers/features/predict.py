@@ -144,8 +144,8 @@ def _as_array(outputs: Tensor, target: Target, probabilities: bool = False) -> N
         return (outputs.softmax(1) if probabilities else outputs).numpy()
     labels = np.array(target.values if target.classes == list(map(str, target.values)) else target.classes)
     if target.objective == "mask":
-        return labels.astype(np.result_type(*map(np.min_scalar_type, labels[[0, -1]])))[outputs.argmax(1).numpy()]
-    return labels[outputs.argmax(1).numpy()]
+        labels = labels.astype(np.result_type(*map(np.min_scalar_type, labels[[0, -1]])))
+    return np.asarray(labels[outputs.argmax(1).numpy()])
 
 
 def _write_array(file: IO[bytes], rows: int, parts: Iterator[NDArray[Any]]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _BYTES_PER_PARAMETER = 16
 """A gradient, its bucket, and Adam's two moments, in float32."""
+_READING = {"label_column", "key_column", "ignore_columns", "fill"}
 _ARCHITECTURE = ("hidden_size", "num_layers", "num_heads", "standardize")
 
 
@@ -64,7 +66,8 @@ class FeaturesTask(Task):
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
         has_labels = bool(settings.label_column or settings.labels)
-        return names_a_network(settings.model) or has_labels or any(map(holds_shards, settings.data))
+        is_network = names_a_network(settings.model) or is_feature_model(Path(settings.model))
+        return is_network or has_labels or any(map(holds_shards, settings.data))
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
@@ -104,10 +107,25 @@ class FeaturesTask(Task):
         }
         fields = settings.model_dump(include={*_ARCHITECTURE, "dropout"})
         if shards.manifest:
-            fields |= shards.manifest.model_dump(include={"label_column", "key_column", "ignore_columns", "fill"})
+            fields |= shards.manifest.model_dump(include=_READING)
         config = ModelConfig(kind="feature model", model=network, inputs=inputs, target=self.data.target, **fields)
-        if self.earlier and self.earlier.form() != config.form():
-            raise UserError(f"{settings.model} takes {self.earlier.form()}, but this data has {config.form()}.")
+        return self._matched(config, self.earlier) if self.earlier else config
+
+    def _matched(self, config: ModelConfig, earlier: ModelConfig) -> ModelConfig:
+        """The data may have only some of the earlier model's classes, and so number them otherwise."""
+        known, found = earlier.target, config.target
+        if set(found.classes) <= set(known.classes) and found.shape == known.shape:
+            config = config.model_copy(update={"target": known})
+        if earlier.form() != config.form():
+            raise UserError(f"{self.settings.model} takes {earlier.form()}, but this data has {config.form()}.")
+        for name, each in earlier.inputs.items():
+            for ours, theirs in zip(each.columns or (), config.inputs[name].columns or (), strict=False):
+                if ours.casefold() != theirs.casefold():
+                    raise UserError(f"--data has the column {theirs} where --model takes {ours}. Give it that order.")
+        if self.data.train.shards.classes:  # text labels are stored as their places among the data's own classes
+            numbers = np.array([known.values[known.classes.index(name)] for name in found.classes])
+            for examples in filter(None, (self.train, self.val)):
+                examples.relabel = numbers if examples.relabel is None else numbers[examples.relabel]
         return config
 
     def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
@@ -202,10 +220,10 @@ class FeaturesTask(Task):
         )
 
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
-        return scores(self.data.target, sums, supervised)
+        return scores(self.config.target, sums, supervised)
 
     def flops(self, share: Share) -> float:
-        return self._flops_per_row * share.samples
+        return float(self._flops_per_row * share.samples)
 
     def describe_model(self, folder: Path) -> None:
         write_json(folder / CONFIG, self.config.model_dump())
@@ -223,4 +241,5 @@ def _as_trained(settings: TrainSettings) -> TrainSettings:
     for name, value in fixed.items():
         if (asked := settings.given().get(name, value)) != value:
             raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
-    return settings.with_values(**fixed)
+    reading = config.model_dump(include=set() if settings.labels else _READING)
+    return settings.with_values(**fixed).with_defaults(**reading)

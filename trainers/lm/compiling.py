@@ -22,7 +22,7 @@ def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
     for layer in _layers(model):
         is_partitioned = any(hasattr(parameter, "ds_id") for parameter in layer.parameters())
         if not is_partitioned and not any(name.endswith("experts") for name, _ in layer.named_modules()):
-            layer.forward = _in_training(layer, varying_shapes)  # type: ignore[method-assign]
+            layer.forward = _in_training(layer, varying_shapes)
 
 
 def undo_compiling(model: LanguageModel) -> None:

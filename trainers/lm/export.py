@@ -21,7 +21,7 @@ def write_configs(lm: PreTrainedModel, as_loaded: PreTrainedConfig, stop_ids: Se
     config = with_dropout(lm.config, dropout_rates(as_loaded))
     config.architectures, config.dtype = [type(lm).__name__], lm.dtype
     if lm.is_remote_code():
-        custom_object_save(lm, folder, config=config)
+        custom_object_save(lm, folder, config=config)  # type: ignore[arg-type]
     config.save_pretrained(folder)
 
     generation = deepcopy(lm.generation_config)

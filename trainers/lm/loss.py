@@ -48,7 +48,7 @@ class HeadLoss:
             weight_VH, bias_V = F.pad(weight_VH, (0, 0, 0, padding)), F.pad(bias_V, (0, padding), value=-torch.inf)
         rows = max(1, LOGITS_AT_ONCE // len(weight_VH))
         if torch.is_grad_enabled():
-            total: Tensor = _Summed.apply(hidden_MH, weight_VH, bias_V, labels_M, rows, self)
+            total: Tensor = _Summed.apply(hidden_MH, weight_VH, bias_V, labels_M, rows, self)  # type: ignore[no-untyped-call]
             return total
         chunks = zip(hidden_MH.split(rows), labels_M.split(rows), strict=True)
         return torch.cat([cross_entropies(*chunk, weight_VH, bias_V, self.scale, self.cap) for chunk in chunks])

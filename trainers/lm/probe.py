@@ -124,7 +124,7 @@ def _input_gradient(model: LanguageModel, tensors: Batch) -> Tensor:
 
 def _head_gradient(model: LanguageModel, ranks: Ranks) -> Tensor:
     """On random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
-    head = model.lm.get_output_embeddings()
+    head: nn.Linear = model.lm.get_output_embeddings()
     vocabulary, width = full_shape(head.weight)
     hidden, weight = (
         torch.randn(rows, width, dtype=model.lm.dtype, device=ranks.device) * width**-0.25 for rows in (77, vocabulary)
@@ -132,7 +132,8 @@ def _head_gradient(model: LanguageModel, ranks: Ranks) -> Tensor:
     bias = None if head.bias is None else weight.new_zeros(vocabulary).requires_grad_(head.bias.requires_grad)
     labels = torch.randint(vocabulary, (len(hidden),), device=ranks.device)
     loss = model.head_loss(hidden.requires_grad_(), labels, weight.requires_grad_(head.weight.requires_grad), bias)
-    return torch.autograd.grad(loss, hidden)[0]
+    [gradient] = torch.autograd.grad(loss, hidden)
+    return gradient
 
 
 def wants_kernel(device: torch.device) -> bool:

@@ -32,4 +32,4 @@ def test_an_exported_model_keeps_its_weights_scaling_and_classes_on_other_rows()
     Path("other.csv").write_text(Path(fewer).read_text().replace(",c\n", ",d\n"))
     refused = Job(model=model, data="other.csv").finish()
     assert refused.statuses == [2]
-    assert "the class 'd', and --model only a, b, c" in refused.output
+    assert "classes a, b, c, but this data has" in refused.output
