@@ -39,7 +39,7 @@ class PerRow(Dataset):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--shards", type=int, default=30)
+    parser.add_argument("--shards", type=int, default=20)
     parser.add_argument("--repeats", type=int, default=5)
     flags = parser.parse_args()
     rows, rng = flags.shards * SHARD_ROWS, np.random.default_rng(0)

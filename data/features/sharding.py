@@ -102,6 +102,7 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
     if layout.val:
         (folder / VAL_FOLDER).mkdir()
 
+    _warn_of_twins(sources[LABELS])
     facts = {}
     for name, conversion in reversed(conversions.items()):  # the labels first: a fault in them shows in seconds
         checksum = scatter(conversion, layout.shards(folder, name), layout.positions)
@@ -128,6 +129,13 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
         write_json(folder / VAL_FOLDER / MANIFEST, tail.model_dump())
     write_json(folder / MANIFEST, manifest.model_dump())
     return manifest
+
+
+def _warn_of_twins(labels: Source) -> None:
+    spellings: dict[str, str] = {}
+    for name in labels.classes or ():
+        if (twin := spellings.setdefault(name.casefold().strip(". "), name)) != name:
+            log.warning("%s has the labels %r and %r, which are kept as two classes.", labels.origin, twin, name)
 
 
 def _check_folder(settings: ShardSettings) -> None:

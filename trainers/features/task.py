@@ -198,7 +198,7 @@ class FeaturesTask(Task):
         for parameter in scored.parameters():
             saved.pop(parameter.untyped_storage().data_ptr(), None)
         rows = len(next(iter(tensors.values())))
-        self._flops_per_row = 3 * counter.get_total_flops() // rows  # backward costs twice what forward does
+        self._flops_per_row: int = 3 * counter.get_total_flops() // rows  # backward costs twice as much
         activations = 2 * sum(saved.values()) // rows  # and their gradients
         if not (trained := sum(parameter.numel() for parameter in scored.parameters() if parameter.requires_grad)):
             raise UserError(f"--model {self.settings.model} has no weights to train.")

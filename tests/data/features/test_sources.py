@@ -81,6 +81,11 @@ def test_columns_can_be_ignored_several_can_be_labels_and_gaps_are_nan(shard):
     assert arrays == {"features": [[-1], [-1], [1]], "labels": [[3, 2], [6, 5], [9, 8]]}
 
 
+def test_labels_that_are_spelled_nearly_alike_are_warned_of(shardtune):
+    printed = shardtune("shard", features=csv(TABLE + "1,1,Cat.\n"), label_column="kind", output_dir="out")
+    assert printed.status == 0 and "the labels 'Cat.' and 'cat'" in printed.err
+
+
 def test_a_header_of_numbers_needs_saying(shard):
     assert shard(features=csv("0,1,2\n5,6,7\n"), label_column=-1, header=True)["features"] == [[5, 6]]
 
