@@ -27,7 +27,7 @@ def flatten(config: Mapping[str, Any], path: Path, settings: Container[str]) -> 
     values = dict(_leaves(config))
     folder, hub_name = values.pop("model.path", None), values.pop("model.hf_model_name", None)
     folder = folder and _located(folder, path)
-    flat = {"model": folder if folder and (Path(folder).is_dir() or not hub_name) else hub_name}
+    flat: dict[str, Any] = {"model": folder if folder and (Path(folder).is_dir() or not hub_name) else hub_name}
     if folder and flat["model"] != folder:
         log.info("%s: model.path %s is not there, so the model is %s.", path, folder, hub_name)
 
@@ -38,6 +38,8 @@ def flatten(config: Mapping[str, Any], path: Path, settings: Container[str]) -> 
             flat[name] = _located(value, path) if name == "data" and isinstance(value, str) else value
         else:
             unused.append(key)
+    definitions = _leaves(config["ablation_configs"]) if isinstance(config.get("ablation_configs"), dict) else ()
+    unused += [f"ablation_configs.{key}" for key, _ in definitions if ".use" not in key]
     if unused:
         log.warning("%s: these keys have no effect: %s.", path, ", ".join(unused))
     return flat

@@ -49,7 +49,8 @@ class TokensTask(LanguageTask):
     def recognizes(cls, settings: TrainSettings) -> bool:
         if any(is_shard(file) or is_manifest(file) for file in expand(settings.data)):
             return True
-        return all(holds_plain_text(path, settings.text_field) for path in settings.data)
+        is_for_dialogue = settings.columns or settings.extractor == "expanded" or settings.target_speaker
+        return not is_for_dialogue and all(holds_plain_text(path, settings.text_field) for path in settings.data)
 
     @classmethod
     def with_defaults(cls, settings: TrainSettings) -> TrainSettings:

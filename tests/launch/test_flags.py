@@ -58,3 +58,12 @@ def test_a_file_in_sections_prefers_a_model_folder_that_is_there_and_finds_data_
 @pytest.mark.parametrize("path", sorted((ROOT / "configs/examples").glob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_is_a_valid_config(path):
     assert parse_flags(TrainSettings, "train", "", ["--config", str(path)]).model
+
+
+def test_a_table_of_dialogues_is_not_taken_for_plain_text(shardtune, models):
+    Path("pairs.txt").write_text("prompt,completion\nHello,yes\n")
+    Path("renamed.jsonl").write_text('{"text": "Hello", "reply": "yes"}\n')
+    Path("story.txt").write_text("Hello, the tide is high.\n" * 50)
+    flags = {"pairs.txt": {}, "renamed.jsonl": {"columns": ["prompt=text", "completion=reply"]}, "story.txt": {}}
+    plans = [shardtune("plan", model=models(), data=name, json=True, **more).json() for name, more in flags.items()]
+    assert [plan["task"] for plan in plans] == ["dialogue", "dialogue", "tokens"]
