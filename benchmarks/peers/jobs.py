@@ -78,7 +78,6 @@ class Scale:
     dialogue_batch_sizes: tuple[int, ...]
     token_batch_sizes: tuple[int, ...]
     trl: dict[str, dict[str, Any]]
-    nanogpt: dict[str, dict[str, Any]]
     targets: dict[str, float]
 
 
@@ -110,7 +109,7 @@ GPU = Scale(
     timed_steps=6,
     timed_steps_if_shared=24,
     dialogue_batch_sizes=(4, 8),
-    token_batch_sizes=(64, 32),
+    token_batch_sizes=(64, 32, 16),
     trl={
         "packed 4 x 2048, SDPA, Liger": _packed(4, 2048, **_LIGER),
         "packed 8 x 2048, FlashAttention 3, Liger": _packed(8, 2048, **_flash(3), **_LIGER),
@@ -121,7 +120,6 @@ GPU = Scale(
         "packed 16 x 1024, SDPA, compiled": _packed(16, 1024, torch_compile=True),
         "16 of like length, SDPA, Liger": _by_length(16, **_LIGER),
     },
-    nanogpt={f"{rows} rows": {"rows": rows, "compile": True} for rows in (64, 32)},
     targets={"expanded": 10, "conversation": 1.5, "short": 3.5, "continuation": 1.5, "tokens": 1.1, "zero3": 0.9},
 )
 
@@ -145,7 +143,6 @@ CPU = Scale(
         "4 of like length": _by_length(4),
         "packed 2 x 1024": _packed(2, 1024),
     },
-    nanogpt={"4 rows": {"rows": 4, "compile": True}},
     targets={"expanded": 5, "conversation": 1, "short": 1, "continuation": 1, "plain": 4},
 )
 
@@ -155,12 +152,12 @@ def rows_of(scale):
     steps = scale.timed_steps_if_shared // 2
     tokens = Job("", "tokens", steps * scale.tokens_a_step, scale.tokens_a_step, scale.precision, steps, steps)
     ours = _shardtune(tokens, scale.token_batch_sizes)
-    plain = [replace(tokens, trainer="nanogpt", label=label, settings=each) for label, each in scale.nanogpt.items()]
+    plain = [replace(job, trainer="nanogpt", label=f"{job.settings['batch_size']} rows") for job in ours]
     headline = rows[0]
     staged = [replace(job, label=f"{job.label}, ZeRO-3", settings=job.settings | _ZERO3) for job in headline.ours]
     return [
         *rows,
-        Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the plain loop", ours, plain, scale.targets.get("tokens")),
+        Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the compiled loop", ours, plain, scale.targets.get("tokens")),
         Row("zero3", f"{headline.work}, ZeRO-3", "our own ZeRO-2", staged, headline.ours, scale.targets.get("zero3")),
     ]
 

@@ -45,7 +45,7 @@ class GPT(nn.Module):
 def train(peer):
     job, device = peer.job, peer.device
     config = json.loads((peer.inputs.model(job) / "config.json").read_text())
-    rows, length = job.settings["rows"], config["n_positions"]
+    rows, length = job.settings["batch_size"], config["n_positions"]
     micro_batches, rest = divmod(job.total, rows * length)
     assert not rest
 
@@ -57,7 +57,7 @@ def train(peer):
         {"params": [weight for weight in model.parameters() if weight.ndim < 2], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-5, fused=True)
-    forward = torch.compile(model, disable=not job.settings["compile"])
+    forward = torch.compile(model)
     tokens, order = np.memmap(peer.inputs.data(job), "<u2", "r"), np.random.default_rng(0)
 
     def batch(starts):

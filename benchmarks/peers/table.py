@@ -10,7 +10,7 @@ _MOST_DATA_WAIT, _MOST_START_SECONDS = 0.01, 30
 def jobs_of(rows):
     """Each job once, and each side's first before any side's second, so that a call cut short fills every row."""
     places = [(place, job) for row in rows for side in (row.ours, row.theirs) for place, job in enumerate(side)]
-    places += [(0, restart_of(row.ours[0])) for row in rows[:1] if row.name == "expanded"]
+    places += [(0, restart_of(row.ours[0])) for row in rows if row.name == "expanded" and row.target]
     return list({job.key: job for _, job in sorted(places, key=lambda pair: pair[0])}.values())
 
 
