@@ -241,5 +241,5 @@ def _as_trained(settings: TrainSettings) -> TrainSettings:
     for name, value in fixed.items():
         if (asked := settings.given().get(name, value)) != value:
             raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
-    reading = config.model_dump(include=set() if settings.labels else _READING)
+    reading = config.model_dump(include=set() if settings.labels else _READING - {"fill"})  # only `shard` fills
     return settings.with_values(**fixed).with_defaults(**reading)
