@@ -10,6 +10,8 @@ log = logging.getLogger(__name__)
 _SECTIONS = ("model", "data", "training")
 _SETTING_OF_KEY = {
     "model.lora_config.r": "lora_rank",
+    "model.lora_config.alpha": "lora_alpha",
+    "model.lora_config.dropout": "lora_dropout",
     "model.lora_config.target_modules": "lora_target_modules",
     "data.train_path": "data",
     "training.save_steps": "checkpoint_interval",
@@ -34,7 +36,8 @@ def flatten(config: Mapping[str, Any], path: Path, settings: Container[str]) -> 
     unused = []
     for key, value in values.items():
         name = _SETTING_OF_KEY.get(key, key.rpartition(".")[2])
-        if name in settings and (key.partition(".")[0] in _SECTIONS or "." not in key):
+        is_placed = key.partition(".")[0] in _SECTIONS or "." not in key
+        if name in settings and is_placed and (name.startswith("lora_") or ".lora_config." not in key):
             flat[name] = _located(value, path) if name == "data" and isinstance(value, str) else value
         else:
             unused.append(key)

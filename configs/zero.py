@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.files import read_config
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import EvalSettings, TrainSettings
 
 S = TypeVar("S", bound=TrainSettings)
 
@@ -54,6 +54,8 @@ def adopt_zero_config(settings: S, example_size: int = 1) -> S:
     The file counts batches in examples, each of which is `example_size` of what --total_batch_size counts.
     """
     config = read_zero_config(settings.deepspeed)
+    if isinstance(settings, EvalSettings):  # what it says of batches and updates is about training
+        config = {key: config[key] for key in ("bf16", "fp16") if key in config}
     stated = _stated_settings(config, settings.deepspeed)
     if examples := config.get("train_batch_size"):
         stated["train_batch_size"] = ("total_batch_size", examples * example_size)
@@ -123,7 +125,7 @@ def _resolve_auto(config: Mapping[str, Any], preset: Mapping[str, Any]) -> dict[
     for key, value in config.items():
         if isinstance(value, dict):
             resolved[key] = _resolve_auto(value, preset.get(key, {}))
-        elif value != "auto":
+        elif value not in ("auto", None):
             resolved[key] = int(value) if isinstance(value, float) and value.is_integer() else value
         elif key in preset:
             resolved[key] = preset[key]

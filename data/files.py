@@ -48,11 +48,11 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 
 def link_folder(source: Path, target: Path) -> None:
-    """A copy made of hard links, where the file system has them."""
+    """A copy whose weights are hard links, where the file system has them. People edit the small files in place."""
 
     def link(file: str, copy: str) -> None:
         try:
-            os.link(file, copy)
+            (os.link if file.endswith(".safetensors") else shutil.copyfile)(file, copy)
         except OSError:
             shutil.copyfile(file, copy)
 

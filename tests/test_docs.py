@@ -58,6 +58,8 @@ def users_files(monkeypatch, tmp_path):
     np.save("train_features.npy", rows)
     np.save("train_labels.npy", (rows[:, 0] > 0).astype(int))
     np.save("new_features.npy", rows[:5])
+    for name in ("optdigits.tra", "optdigits.tes"):
+        np.savetxt(name, np.column_stack([rows, np.arange(40) % 3]), delimiter=",")
 
 
 @pytest.mark.multiprocess

@@ -37,12 +37,18 @@ def own_pieces(engine: Any) -> list[Piece]:
 
 
 def _stage_2_pieces(engine: Any) -> Iterator[Piece]:
-    """A group's parameters are laid end to end, and the whole is cut into one stretch per rank."""
-    for buffer, group in enumerate(engine.optimizer.bit16_groups):
-        for parameter in group:
-            if (mapping := parameter._hp_mapping) is not None:
-                own, flat = mapping.lp_fragment_address, mapping.hp_fragment_address
-                yield Piece(engine.param_names[parameter], int(own.start), int(own.numel), buffer, int(flat.start))
+    """A group's parameters are laid end to end, and the whole is cut into one stretch per rank.
+
+    DeepSpeed's own map of this, `_hp_mapping`, is wrong when `round_robin_gradients` has reordered them.
+    """
+    zero = engine.optimizer
+    for buffer, group in enumerate(zero.round_robin_bit16_groups):
+        size = int(zero.partition_size[buffer])
+        own = engine.global_rank * size
+        for parameter, offset in zip(group, zero.round_robin_bit16_offsets[buffer], strict=True):
+            first, stop = max(own, offset), min(own + size, offset + parameter.numel())
+            if first < stop:
+                yield Piece(engine.param_names[parameter], first - offset, stop - first, buffer, first - own)
 
 
 def _stage_3_pieces(engine: Any) -> Iterator[Piece]:

@@ -56,7 +56,7 @@ def _for_scoring(settings: EvalSettings) -> EvalSettings:
     """A run's config.json may be given, so all in it that is about training is put aside."""
     settings = settings.with_values(from_scratch=False, use_lora=False, early_stopping_patience=None, dropout=0)
     settings = settings.with_values(max_steps=1, augment=None, class_sampling=[], activation_checkpointing=False)
-    settings = settings.with_defaults(val_ratio=0)
+    settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(val_ratio=0)
     if not (Path(settings.model) / prompting.FILE_NAME).is_file():
         return settings
     trained = prompting.Prompting.load(Path(settings.model))

@@ -19,13 +19,14 @@ from shardtune.trainers.torchrun import report_once
 _KEY = "shardtune/failure"
 _POLL_SECONDS = 1.0
 _GRACE_SECONDS = 5.0
-_GO_ON = "Run the same command again to go on from the newest checkpoint."
-_FROM_GLOO = re.compile(r"gloo|Connection (closed|reset) by peer|Timed out waiting|pair closure")
+_GO_ON = "The same command, with the run's folder as --output_dir, goes on from the newest checkpoint."
+_ECHO = re.compile(r"gloo|closed by peer|reset by peer|timed out|pair closure|remote process|ncclRemoteError", re.I)
 
 
 def lost_contact(error: BaseException) -> bool:
-    """Whether this is only the echo of another rank's failure."""
-    return isinstance(error, dist.DistError) or (type(error) is RuntimeError and bool(_FROM_GLOO.search(str(error))))
+    """Whether this is only the echo of another rank's failure. NCCL's other errors name a cause of their own."""
+    is_general = type(error) is RuntimeError or isinstance(error, dist.DistError)
+    return isinstance(error, dist.DistNetworkError) or (is_general and bool(_ECHO.search(str(error))))
 
 
 class Watch:

@@ -56,7 +56,7 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     """`zero` is the engine's zero_optimization. Where it is silent, the defaults here are DeepSpeed's."""
     weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
     own = -(-model.trained // world_size)
-    offloads = {part: zero.get(f"offload_{part}", {}).get("device") == "cpu" for part in ("optimizer", "param")}
+    offloads = {part: (zero.get(f"offload_{part}") or {}).get("device") == "cpu" for part in ("optimizer", "param")}
     bucket = zero.get("reduce_bucket_size", 500_000_000)
     in_flight = min(model.trained, model.largest_module) * weight + min(bucket, model.trained) * (weight + summed)
     offloaded = 0
@@ -75,7 +75,8 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     optimizer = own * 12
     if offloads["optimizer"]:
         offloaded += optimizer + own * (summed + 4)
-        optimizer = gradients = update = 0
+        optimizer = update = 0
+        gradients = own * summed if zero["stage"] == 2 and summed > weight else 0  # it sums in fp32 on the device
 
     per_row = model.recomputed_activation_bytes if settings.activation_checkpointing else model.activation_bytes
     logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes)

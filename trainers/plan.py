@@ -93,7 +93,10 @@ def make_plan(
     estimate = Estimate(settings, task.footprint(), device, world_size)
     if settings.auto_batch_size:
         size = estimate.largest_batch_size(-(-batching.examples_per_step // world_size))
-        settings, batching = settings.with_values(batch_size=size), replace(batching, batch_size=size)
+        settings, batching = (
+            settings.with_values(batch_size=size, auto_batch_size=False),
+            replace(batching, batch_size=size),
+        )
         task.use_batch_size(size)
 
     schedule = Schedule(settings, len(task.train), batching.examples_per_step)

@@ -1,6 +1,7 @@
 """A training job from start to end."""
 
 import logging
+import shlex
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def run_training(settings: TrainSettings) -> Path:
             log.info(line)
         start.announce()
         with explaining_memory(plan.settings):
-            interruption = _train(plan, start, state, ranks)
+            interruption = _train(settings, plan, start, state, ranks)
     if interruption:
         raise interruption
 
@@ -55,15 +56,15 @@ def run_training(settings: TrainSettings) -> Path:
 
 
 def _claim(settings: TrainSettings, held: ExitStack) -> Start:
-    before_restart = torchrun.folder_before_restart()
+    before_restart = torchrun.folder_before_restart(settings)
     path = before_restart or settings.output_dir
     folder = RunFolder(path) if path else RunFolder.new()
     held.enter_context(folder.claimed())
     return Start.find(settings, folder, is_restart=before_restart is not None)
 
 
-def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupted | None:
-    folder, signals, interruption = start.folder, Signals(ranks), None
+def _train(settings: TrainSettings, plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupted | None:
+    folder, signals, interruption = start.folder, Signals(ranks, _how_to_go_on(settings, start.folder)), None
     engine = Engine(plan, ranks)
     with engine.inference():
         plan.task.check_model(ranks)
@@ -75,7 +76,7 @@ def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupt
     # Only now that all has loaded is the folder touched.
     ranks.from_main(lambda: folder.begin(state, plan.engine_config, start.checkpoint))
     if ranks.local_rank == 0:
-        torchrun.remember_run_folder(folder.path)
+        torchrun.remember_run_folder(settings, folder.path)
     keeper = Keeper(plan, engine, folder, state)
     keeper.check_space()
 
@@ -91,6 +92,14 @@ def _train(plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupt
         ranks.wait_for_all()  # torchrun ends all ranks when one leaves
     engine.close()
     return interruption
+
+
+def _how_to_go_on(settings: TrainSettings, folder: RunFolder) -> str:
+    if not settings.save_checkpoints:
+        return "Nothing was saved, as --save_checkpoints is false."
+    added = [f"--output_dir {shlex.quote(str(folder.path))}"] * (settings.output_dir is None)
+    added += ["--resume auto"] * (settings.resume == "never")
+    return f"Run the same command again{' with ' * bool(added)}{' '.join(added)} to go on."
 
 
 def _result(progress: Progress, folder: RunFolder) -> str:

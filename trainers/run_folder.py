@@ -19,7 +19,7 @@ from shardtune.trainers.progress import Progress
 from shardtune.trainers.ranks import Ranks
 
 BEST = "best"
-"""In a checkpoint, the run's model/ as it then was. The files are hard links, so they seldom take room."""
+"""In a checkpoint, the run's model/ as it then was. The weights are hard links, so they seldom take room."""
 DESCRIPTION = "description"
 """In a checkpoint, a model folder without the weights."""
 
@@ -115,6 +115,9 @@ class RunFolder:
         state.model_copy(update={"progress": Progress()}).write(self.path)
         write_json(self.path / "config.json", state.settings)
         write_json(self.path / "deepspeed.json", engine_config)
+        if not checkpoint and self.shelf.steps():  # all are damaged, so these are all that is left of the run
+            for path in filter(Path.exists, (self.model, self.metrics)):
+                self.shelf.set_aside(path)
         self.shelf.rewind(state.progress.step)
         for log in self.logs:
             with writing(log):

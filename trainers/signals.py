@@ -16,14 +16,14 @@ class Interrupted(RunError):
 
     label = ""
 
-    def __init__(self, number: int) -> None:
-        super().__init__(f"Stopped by {signal.Signals(number).name}. Run the same command again to go on.")
+    def __init__(self, number: int, advice: str) -> None:
+        super().__init__(f"Stopped by {signal.Signals(number).name}. {advice}")
         self.exit_status = 128 + number
 
 
 class Signals:
-    def __init__(self, ranks: Ranks) -> None:
-        self.ranks = ranks
+    def __init__(self, ranks: Ranks, advice: str) -> None:
+        self.ranks, self.advice = ranks, advice
         self.received = 0
 
     @contextmanager
@@ -41,7 +41,7 @@ class Signals:
     def check(self) -> None:
         """Raise on all ranks if any has had a signal. All call this together."""
         if number := self.ranks.highest(self.received):
-            raise Interrupted(number)
+            raise Interrupted(number, self.advice)
 
     def _note(self, number: int, frame: object) -> None:
         if number == self.received == signal.SIGINT:

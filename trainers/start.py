@@ -1,5 +1,6 @@
 """Where a job starts: anew, from a checkpoint, or not at all because the run has ended."""
 
+import json
 import logging
 import secrets
 import shlex
@@ -11,7 +12,7 @@ from shardtune.configs.devices import Device
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.trainers.checkpoints.shelf import Checkpoint
-from shardtune.trainers.checkpoints.state import LENGTH, RunState
+from shardtune.trainers.checkpoints.state import LENGTH, RunState, model_digest
 from shardtune.trainers.plan import Plan, make_plan
 from shardtune.trainers.progress import Progress
 from shardtune.trainers.run_folder import RunFolder
@@ -24,9 +25,10 @@ class Start:
     folder: RunFolder
     checkpoint: Checkpoint | None
     is_named: bool
-    """The checkpoint is the one that --resume names, so the run may be extended."""
+    """--resume names a checkpoint, so the run may be extended."""
     in_folder: RunState | None
     """The run that the folder holds, if it has anything to lose."""
+    origin: str
 
     @classmethod
     def find(cls, settings: TrainSettings, folder: RunFolder, is_restart: bool) -> Self:
@@ -36,11 +38,14 @@ class Start:
             folder.check_holds_nothing_else()
         if settings.resume == "never" and not is_restart and (folder.has_steps() or has_checkpoints):
             raise UserError(f"{folder.path} holds a run, and --resume is never. Choose another --output_dir.")
-        is_named = settings.resume not in ("auto", "never")
-        checkpoint = folder.shelf.newest() if is_restart or not is_named else None
-        if is_named and not checkpoint:
-            checkpoint = Checkpoint.named_by(Path(settings.resume).expanduser().absolute())
-        return cls(folder, checkpoint, is_named, begun if folder.has_steps() or has_checkpoints else None)
+        in_folder = begun if folder.has_steps() or has_checkpoints else None
+        if settings.resume in ("auto", "never"):
+            return cls(folder, folder.shelf.newest(), False, in_folder, begun.origin if begun else "")
+        path = Path(settings.resume).expanduser().absolute()
+        origin = json.dumps([str(path), *map(settings.given().get, sorted(LENGTH))])
+        is_repeated = begun is not None and begun.origin == origin  # then it goes on from what it has saved since
+        checkpoint = (folder.shelf.newest() if is_repeated else None) or Checkpoint.named_by(path)
+        return cls(folder, checkpoint, True, in_folder, origin)
 
     @property
     def earlier(self) -> RunState | None:
@@ -63,6 +68,8 @@ class Start:
         state = RunState(
             settings=settings.model_dump(mode="json"),
             fingerprint=plan.task.fingerprint,
+            model_digest=model_digest(settings.model),
+            origin=self.origin,
             wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
             total_steps=plan.schedule.total_steps,
             progress=replace(self.checkpoint.state.progress) if self.checkpoint else Progress(),

@@ -1,10 +1,13 @@
 """Notes that a node's ranks leave for each other, and for their successors, in torchrun's own scratch folder."""
 
+import hashlib
 import os
 import sys
 from pathlib import Path
 
 from filelock import FileLock
+
+from shardtune.configs.base import Settings
 
 
 def report_once(message: str) -> None:
@@ -22,17 +25,21 @@ def report_once(message: str) -> None:
             reported.touch()
 
 
-def remember_run_folder(folder: Path) -> None:
-    if attempt := _attempt_folder():
-        (attempt.parent / "shardtune-run").write_text(str(folder), encoding="utf-8")
+def remember_run_folder(settings: Settings, folder: Path) -> None:
+    if note := _note_for(settings):
+        note.write_text(str(folder), encoding="utf-8")
 
 
-def folder_before_restart() -> Path | None:
-    """Where the job trained before --max-restarts started it again."""
-    attempt = _attempt_folder()
-    if attempt and attempt.name != "attempt_0" and (note := attempt.parent / "shardtune-run").exists():
-        return Path(note.read_text(encoding="utf-8"))
-    return None
+def folder_before_restart(settings: Settings) -> Path | None:
+    """Where the job with these settings trained before --max-restarts started it again."""
+    note = _note_for(settings)
+    return Path(note.read_text(encoding="utf-8")) if note and note.exists() else None
+
+
+def _note_for(settings: Settings) -> Path | None:
+    """The count of attempts cannot tell a restart: a node does not count one that another node caused."""
+    attempt, digest = _attempt_folder(), hashlib.sha256(settings.model_dump_json().encode()).hexdigest()
+    return attempt and attempt.parent / f"shardtune-run-{digest[:16]}"
 
 
 def _attempt_folder() -> Path | None:

@@ -25,6 +25,7 @@ def test_the_presets():
 
 def test_auto_is_resolved_and_sizes_may_be_floats():
     zero = {"stage": 3, "reduce_bucket_size": "auto", "sub_group_size": 1e9, "stage3_max_reuse_distance": "auto"}
+    zero["offload_optimizer"] = None
     file = {"zero_optimization": zero, "bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto", "loss_scale": 0}}
     file |= {
         "train_batch_size": "auto",

@@ -43,7 +43,7 @@ def test_a_file_in_sections_prefers_a_model_folder_that_is_there_and_finds_data_
     (tmp_path / "job/weights").mkdir(parents=True)
     (tmp_path / "job/weights/config.json").touch()
     (tmp_path / "job/train.json").touch()
-    lora = {"r": 4, "lora_alpha": 8, "lora_dropout": 0.05, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM"}
+    lora = {"r": 4, "lora_alpha": 8, "dropout": 0.05, "seed": 1, "target_modules": ["q_proj"], "task_type": "CAUSAL_LM"}
     model = {"path": "weights", "hf_model_name": "some/name", "use_lora": True, "lora_config": lora}
     config = {"model": model, "data": {"train_path": "train.json"}, "training": {"save_total_limit": 3}}
     Path("job/config.json").write_text(json.dumps(config))

@@ -38,7 +38,7 @@ def test_a_job_outlives_a_killed_rank_and_a_signal_to_torchrun(models):
     launcher.send_signal(signal.SIGTERM)
     output = launcher.communicate(timeout=120)[0]
     assert "Resuming after step" in output
-    assert output.count("Stopped by SIGTERM. Run the same command again") == 1
+    assert output.count("Stopped by SIGTERM. Run the same command again with --output_dir") == 1
 
     [folder] = Path("outputs").iterdir()
     stopped = Finished([], output, folder)

@@ -81,11 +81,11 @@ def assert_follows(run, curve, weights=None, tolerance=1e-5):
     torch.testing.assert_close(run.weights() if weights is None else weights, curve.weights, atol=tolerance, rtol=0)
 
 
-def small_buckets(stage):
+def small_buckets(stage, **more):
     """A DeepSpeed file under which even a tiny model's weights are partitioned, and reduced in several buckets."""
     zero = {"stage": stage, "overlap_comm": True, "reduce_bucket_size": 3000, "allgather_bucket_size": 3000}
     zero |= {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 1000}
     zero |= {"stage3_max_live_parameters": 2000, "stage3_max_reuse_distance": 0}
-    path = Path(f"small_zero{stage}.json").absolute()
-    path.write_text(json.dumps({"zero_optimization": zero}))
+    path = Path(f"small_zero{stage}{'_'.join(['', *more])}.json").absolute()
+    path.write_text(json.dumps({"zero_optimization": zero | more}))
     return path

@@ -38,8 +38,9 @@ class Keeper:
         """Find out now what would otherwise end the run at a save."""
         if not self.ranks.is_main or not self.settings.save_checkpoints:
             return
-        self._require_space(self.bytes + self.model_bytes)
-        if self._free() < (2 - len(self.folder.shelf.steps())) * self.bytes + self.model_bytes:
+        stored = len(self.folder.shelf.steps())
+        self._require_space(self.bytes + self.model_bytes - max(stored - 1, 0) * self.bytes)  # older ones give way
+        if not stored and self._free() < 2 * self.bytes + self.model_bytes:
             log.warning(
                 "%s has room for one checkpoint of %.1f GiB. The second needs as much again, or it ends the run.",
                 *(self.folder.path, self.bytes / GIB),

@@ -96,10 +96,13 @@ class Shelf:
         for leftover in self.folder.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         for folder in (folder for later, folder in self.steps().items() if later > step):
-            aside = folder.with_name(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{folder.name}")
-            with writing(aside):
-                folder.rename(aside)
-            log.warning("%s is later than where the run goes on. It is now %s.", folder, aside.name)
+            self.set_aside(folder)
+
+    def set_aside(self, path: Path) -> None:
+        aside = self.folder / f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{path.name}"
+        with writing(aside):
+            shutil.move(path, aside)
+        log.warning("%s is later than where the run goes on. It is now %s.", path, aside)
 
     def _remove(self, folder: Path) -> None:
         """It loses its name first, so that a kill leaves no half of it that looks like a checkpoint."""

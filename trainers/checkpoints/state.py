@@ -1,5 +1,7 @@
 """What a run must remember besides tensors, and which settings may change when it goes on."""
 
+import hashlib
+import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic_core import from_json
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.files import reading
 from shardtune.configs.train import TrainSettings
 from shardtune.data.files import write_json
 from shardtune.trainers.progress import Progress
@@ -24,6 +27,7 @@ _FREE_TO_CHANGE = {
     *("output_dir", "merge_lora", "wandb_project", "wandb_run_name"),
     *("data", "val_data", "tokenizer", "chat_template"),  # only places: the fingerprint covers what lies there
 }
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 LENGTH = {"max_epochs", "max_steps"}
 
 
@@ -35,6 +39,10 @@ class RunState(BaseModel):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
     fingerprint: str
+    model_digest: str = ""
+    """Of a model that is a folder."""
+    origin: str = ""
+    """What the latest --resume PATH asked for, so that the same command, given again, is known as such."""
     wandb_id: str
     total_steps: int
     progress: Progress
@@ -60,19 +68,35 @@ class RunState(BaseModel):
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""
         before, after = (state.train_settings().model_dump(mode="json") for state in (self, now))
-        if Path(before["model"]).name == Path(after["model"]).name:  # another machine may keep it in another place
+        if knows_models := bool(self.model_digest and now.model_digest):  # another machine may keep it elsewhere
             del after["model"]
         lines = {
             name: f"--{name} was {_shown(before[name])}, and is now {_shown(value)}"
             for name, value in after.items()
             if name not in _FREE_TO_CHANGE and value != before[name]
         }
+        if knows_models and self.model_digest != now.model_digest:
+            lines["model"] = f"--model holds other weights than {before['model']} did"
         if self.fingerprint != now.fingerprint:
             lines["data"] = (
                 f"the data, as prepared, had the fingerprint {self.fingerprint}, and now has {now.fingerprint} "
                 f"(it came from {' '.join(before['data'])})"
             )
         return lines
+
+
+def model_digest(model: str) -> str:
+    """From samples of a folder's weights, or from its config if it has none. A hub name needs no digest."""
+    folder = Path(model)
+    if not folder.is_absolute():
+        return ""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")) or [folder / "config.json"]:
+        with reading(path), path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.hexdigest()[:16]
 
 
 def _shown(value: object) -> str:

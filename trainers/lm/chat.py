@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.errors import UserError
@@ -32,6 +33,8 @@ class Conversation:
         on_gpu = torch.cuda.is_available()
         options = {"dtype": "auto" if on_gpu else torch.float32, "device_map": "auto" if on_gpu else None}
         self.lm: Any = load_pretrained(name, config, options | {"trust_remote_code": settings.trust_remote_code})
+        if (self.folder / "generation_config.json").is_file():  # an adapter's stop tokens are not its base's
+            self.lm.generation_config = GenerationConfig.from_pretrained(self.folder)
         if settings.seed is not None:
             torch.manual_seed(settings.seed)
         self.start_over()

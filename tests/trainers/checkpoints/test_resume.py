@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.support import tiny
 from tests.support.jobs import Job, train
 from tests.support.mishaps import before_step, die, on_call, signal_self
 from tests.support.reference import small_buckets
@@ -39,7 +40,8 @@ def stop_in(step, ranks=2, number=signal.SIGTERM, **flags):
     [("dialogue", 3, [(1, 3), (3, 2)]), ("tokens", 2, [(1, 2), (3, 3)]), ("features", 3, [(1, 2), (3, 3)])],
 )
 def test_a_run_stopped_in_its_second_epoch_goes_on_with_any_ranks_and_stage(models, tmp_path, task, stage, others):
-    flags = flags_of(task, models) | {"deepspeed": small_buckets(stage)}
+    """Under these keys DeepSpeed reorders the parameters in its buffers, or cuts them into several."""
+    flags = flags_of(task, models) | {"deepspeed": small_buckets(stage, round_robin_gradients=True, sub_group_size=900)}
     unbroken = train(2, **flags)
     stopped = stop_in(5, **flags)
     assert stopped.rows[-1]["epoch"] == 2
@@ -122,8 +124,12 @@ def test_a_finished_run_says_so_refuses_changes_and_can_be_extended(models, tmp_
         assert words in changed
     assert first.rows == before
 
-    extended = train(**flags | {"max_epochs": 2, "resume": newest})
     elsewhere = train(resume=newest, max_epochs=2)
+    longer = flags | {"max_epochs": 2, "resume": newest, "keep_checkpoints": 1}
+    stop_in(6, ranks=1, **longer)
+    (first.folder / "model/generation_config.json").write_text("{}")
+    extended = train(**longer)
+    assert "Resuming after step 6" in extended.output, "the same command does not go back to the one that it names"
     unbroken = train(**flags | {"max_epochs": 2, "output_dir": tmp_path / "unbroken"})
     assert_same_run(extended, unbroken)
     assert_same_run(elsewhere, unbroken)
@@ -131,3 +137,23 @@ def test_a_finished_run_says_so_refuses_changes_and_can_be_extended(models, tmp_
     shutil.rmtree(first.folder / "checkpoints")
     assert "This run is finished" in train(**flags | {"max_epochs": 2}).output
     assert json.loads((first.folder / "state.json").read_text())["format_version"] == 1
+
+
+def test_a_model_may_move_and_may_not_be_exchanged(models, tmp_path):
+    flags = flags_of("dialogue", models) | {"use_lora": True, "output_dir": tmp_path / "run"}
+    moved, other = (shutil.copytree(models(), tmp_path / name / "llama") for name in ("moved", "other"))
+    tiny.save_model(other, initializer_range=0.1)
+    stop_in(2, ranks=1, **flags)
+    assert "--model holds other weights" in Job(**flags | {"model": other}).finish().output
+    assert "Resuming after step 2" in train(**flags | {"model": moved}).output
+
+
+def test_with_no_whole_checkpoint_the_run_starts_again_and_keeps_what_was_left(models):
+    flags = flags_of("dialogue", models) | {"max_steps": 4}
+    stopped = stop_in(2, ranks=1, **flags)
+    (stopped.folder / "checkpoints/step-000002/state.json").unlink()
+    again = train(**flags, output_dir=stopped.folder)
+    assert "starts again from its first step" in again.output
+    assert again.column("step") == [0, 1, 2, 3, 4]
+    aside = {path.name.split("-", 5)[-1] for path in stopped.folder.glob("checkpoints/set-aside-*")}
+    assert aside == {"step-000002", "model", "metrics.jsonl"}
