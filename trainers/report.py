@@ -9,6 +9,11 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
+from shardtune.configs.base import Settings
+from shardtune.configs.dialogue import PackingSettings, SampleSettings
+from shardtune.configs.features import FeatureSettings
+from shardtune.configs.tokens import TokenSettings
+from shardtune.configs.train import LoraSettings, TrainSettings
 from shardtune.data.files import writing
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.plan import Plan
@@ -35,6 +40,7 @@ def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool
     text = page.render(
         name=plan.settings.wandb_run_name or folder.path.name,
         state=state,
+        settings={name: value for name, value in state.settings.items() if name not in _unused(plan.settings)},
         has_ended=has_ended,
         last=next((row for row in reversed(rows) if row.get("train/loss") is not None), None),
         minutes=sum(row.get("train/step_seconds", 0) for row in rows) / 60,
@@ -44,6 +50,18 @@ def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool
     )
     with writing(folder.report):
         folder.report.write_text(text, encoding="utf-8", errors="replace")
+
+
+def _unused(settings: TrainSettings) -> set[str]:
+    """The settings of the other tasks, and LoRA's when it is off."""
+    topics: dict[type[Settings], bool] = {
+        SampleSettings: settings.task == "dialogue",
+        PackingSettings: settings.task == "dialogue",
+        TokenSettings: settings.task == "tokens",
+        FeatureSettings: settings.task == "features",
+        LoraSettings: settings.use_lora,
+    }
+    return {name for topic, is_used in topics.items() if not is_used for name in topic.model_fields}
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:
@@ -65,6 +83,8 @@ def _chart(rows: list[dict[str, Any]], names: Sequence[str], best_step: int | No
         axes.plot(*zip(*points, strict=True), marker="." if len(points) < 60 else None, linewidth=1.2, label=name)
     if best_step is not None and "val/loss" in names:
         axes.axvline(best_step, color="grey", linestyle=":", label=f"best: step {best_step}")
+    if not any(name.startswith("val/") for name in names):  # or a flat line would look like a trend
+        axes.set_ylim(0, 1.1 * max(value for points in series.values() for _, value in points))
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
