@@ -25,8 +25,8 @@ TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 
 def train(folder, flags):
     """The lines of metrics.jsonl."""
-    command = [sys.executable, "-m", "shardtune.launch.train", *as_argv(flags | {"output_dir": folder})]
-    subprocess.run(command, check=True)
+    flags = flags | {"output_dir": folder, "eval_generations": 0}
+    subprocess.run([sys.executable, "-m", "shardtune.launch.train", *as_argv(flags)], check=True)
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
@@ -82,7 +82,10 @@ def bf16(arguments):
         "bf16, nothing shared": plain | {"precision": "bf16"},
         "bf16, prefix trees": {"precision": "bf16"},
     }
-    runs = {name: train(arguments.folder / name.replace(", ", "-"), flags | way) for name, way in ways.items()}
+    runs = {
+        name: train(arguments.folder / name.replace(",", "").replace(" ", "-"), flags | way)
+        for name, way in ways.items()
+    }
     losses = {name: np.array(list(column(metrics, "train/loss").values())) for name, metrics in runs.items()}
     rows = []
     for name, loss in losses.items():
@@ -98,7 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--file", default="users_short.json", help="One of persona_chat.")
-    parser.add_argument("--steps", type=int, default=56)
+    parser.add_argument("--steps", type=int, default=42)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--folder", type=Path, default=Path("outputs/curves"))
     given = parser.parse_args()

@@ -40,9 +40,9 @@ class Inputs:
 
     def flags(self, job):
         """What tells shardtune the job's model and data."""
-        flags = {"model": self.model(job), "val_ratio": 0, "cache_dir": self.folder / "cache"}
+        flags = {"model": self.model(job), "val_ratio": 0, "eval_generations": 0, "cache_dir": self.folder / "cache"}
         if job.data == "tokens":
-            return flags | {"data": self.data(job), "eval_generations": 0}
+            return flags | {"data": self.data(job)}
         file, extractor = DIALOGUES[job.data]
         flags |= {"data": PERSONA_CHAT / file, "extractor": extractor, "max_samples": job.size}
         return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
