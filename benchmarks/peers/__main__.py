@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.measure import print_table
 from benchmarks.peers import table
-from benchmarks.peers.inputs import PERSONA_CHAT, Inputs, gpu_name
+from benchmarks.peers.inputs import PERSONA_CHAT, TOKENIZER, Inputs, gpu_name
 from benchmarks.peers.jobs import CPU, GPU, rows_of
 from benchmarks.peers.running import Result, measure
 
@@ -31,13 +31,15 @@ def parse_arguments():
     parser.add_argument("--minutes", type=float, default=math.inf, help="Start no run after this; 0 only prints.")
     parser.add_argument("--again", choices=["ours", "failed", "all"], help="Forget these results of the rows first.")
     parser.add_argument("--folder", type=Path, default=Path("outputs/peers"), help="Holds inputs, results and logs.")
+    parser.add_argument("--corpus", type=Path, default=PERSONA_CHAT, help="Holds users.json and users_short.json.")
+    parser.add_argument("--tokenizer", default=TOKENIZER, help="SmolLM2's tokenizer, as a hub name or a folder.")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(names):
         parser.error(f"there is no row {min(unknown)}. The rows are {', '.join(names)}.")
     if not find_spec("trl"):
         parser.error("the peers are not installed. Run: pip install --editable '.[bench]'")
-    if not PERSONA_CHAT.is_dir():
-        parser.error(f"{PERSONA_CHAT} is missing. docs/benchmarks.md says what belongs there.")
+    if not arguments.corpus.is_dir():
+        parser.error(f"--corpus {arguments.corpus} is no folder. docs/benchmarks.md says what belongs there.")
     return arguments
 
 
@@ -52,8 +54,8 @@ def main():
     deadline = time.monotonic() + 60 * arguments.minutes
     gpu = apart(gpu_name)
     scale, device = (GPU, gpu) if gpu else (CPU, f"{platform.machine()} CPU")
-    inputs = Inputs(arguments.folder.absolute() / device.replace(" ", "-"))
-    kept = inputs.folder / "results"
+    folder = arguments.folder.absolute() / device.replace(" ", "-")
+    inputs, kept = Inputs(folder, arguments.corpus.absolute(), arguments.tokenizer), folder / "results"
     kept.mkdir(parents=True, exist_ok=True)
 
     def results():
@@ -70,12 +72,13 @@ def main():
     for number, job in enumerate(jobs, start=1):
         if time.monotonic() >= deadline:
             break
-        print(f"{number} of {len(jobs)}: {job.key}, {job.label}", end=": ", file=sys.stderr, flush=True)
         if not inputs.is_ready(job):
             apart(inputs.make, job, scale)
+        print(f"{number} of {len(jobs)}: {job.key}, {job.label}", end=": ", file=sys.stderr, flush=True)
         result = measure(job, inputs, log=kept / f"{job.key}.log")
         (kept / f"{job.key}.json").write_text(json.dumps(asdict(result)))
-        print(result.failure or f"{result.speed:,.1f} {job.unit} a second", file=sys.stderr)
+        outcome = f"{result.speed:,.1f} {job.unit} a second" if job.timed_steps else "done"
+        print(result.failure or outcome, file=sys.stderr)
 
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "trl"))
     print(f"{device}, {scale.precision}, {versions}")

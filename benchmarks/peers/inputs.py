@@ -31,6 +31,8 @@ def qwen3_template():
 @dataclass(frozen=True)
 class Inputs:
     folder: Path
+    corpus: Path = PERSONA_CHAT
+    tokenizer: str = TOKENIZER
 
     def model(self, job):
         return self.folder / ("gpt2" if job.data == "tokens" else "qwen3")
@@ -44,7 +46,7 @@ class Inputs:
         if job.data == "tokens":
             return flags | {"data": self.data(job)}
         file, extractor = DIALOGUES[job.data]
-        flags |= {"data": PERSONA_CHAT / file, "extractor": extractor, "max_samples": job.size}
+        flags |= {"data": self.corpus / file, "extractor": extractor, "max_samples": job.size}
         return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
 
     def count(self, job):
@@ -53,12 +55,10 @@ class Inputs:
 
     def sequences(self, job):
         """shardtune's own samples, as `input_ids` and `labels`."""
-        samples = [json.loads(line) for line in self.data(job).read_text().splitlines()]
-        sequences = [
-            {"input_ids": ids, "labels": np.where(sample["loss_mask"], ids, IGNORED).tolist()}
-            for sample in samples
-            for ids in [sample["input_ids"]]
-        ]
+        sequences = []
+        for sample in map(json.loads, self.data(job).read_text().splitlines()):
+            ids = sample["input_ids"]
+            sequences.append({"input_ids": ids, "labels": np.where(sample["loss_mask"], ids, IGNORED).tolist()})
         return per_conversation(sequences) if job.per_conversation else sequences
 
     def is_ready(self, job):
@@ -67,8 +67,10 @@ class Inputs:
     def make(self, job, scale):
         if not self.model(job).exists():
             with _whole(self.model(job)) as folder:
-                write, shape = (write_gpt2, scale.gpt2) if job.data == "tokens" else (write_qwen3, scale.qwen3)
-                write(folder, shape, scale.precision)
+                if job.data == "tokens":
+                    write_gpt2(folder, scale.gpt2, scale.precision)
+                else:
+                    write_qwen3(folder, scale.qwen3, scale.precision, self.corpus, self.tokenizer)
         with _whole(self.data(job)) as path, path.open("wb") as file:
             if job.data == "tokens":  # one more, as the first token is no target
                 np.random.default_rng(0).integers(scale.gpt2["vocab_size"], size=job.size + 1, dtype="<u2").tofile(file)
@@ -111,13 +113,13 @@ def _whole(path):
     partial.replace(path)
 
 
-def write_qwen3(folder, shape, precision):
+def write_qwen3(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TOKENIZER):
     from transformers import AutoTokenizer, Qwen3Config
 
-    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     if len(tokenizer) > shape["vocab_size"]:
         # Fitted to this corpus, a small vocabulary cuts it into about as many tokens.
-        texts = [*_texts(json.loads((PERSONA_CHAT / "users.json").read_text())), "<think>\n\n</think>\n\n" * 1000]
+        texts = [*_texts(json.loads((corpus / "users.json").read_text())), "<think>\n\n</think>\n\n" * 1000]
         texts.append("system\nuser\nassistant\n" * 1000)
         tokenizer = tokenizer.train_new_from_iterator(texts, shape["vocab_size"], show_progress=False)
     tokenizer.chat_template = qwen3_template().read_text()

@@ -57,9 +57,9 @@ class Trace:
 
     def result(self, warm_steps, work):
         """`work` is the samples or tokens of all steps after the warm-up."""
-        timed = self.metrics[warm_steps:]
-        if not warm_steps:
+        if not work:
             return Result(first_step_seconds=self.arrivals[0])
+        timed = self.metrics[warm_steps:]
         seconds = self.arrivals[-1] - self.arrivals[warm_steps - 1]
         return Result(
             speed=work / seconds,
@@ -98,7 +98,7 @@ def measure(job, inputs, log):
 
 
 def shardtune_command(flags, folder):
-    flags = flags | {"output_dir": folder, "save_checkpoints": "false", "eval_interval": flags.get("eval_interval", 0)}
+    flags = flags | {"output_dir": folder, "save_checkpoints": "false", "eval_interval": 0}
     return [*_TORCHRUN, ROOT / "launch" / "train.py", "--verbose", *as_argv(flags)]
 
 

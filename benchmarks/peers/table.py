@@ -1,5 +1,7 @@
 """Results -> the three tables: the comparisons, shardtune's own targets, and every run."""
 
+import math
+
 from benchmarks.peers.jobs import restart_of
 from benchmarks.peers.running import SETTLED_AFTER_STEP
 
@@ -14,9 +16,9 @@ def jobs_of(rows):
     return list({job.key: job for _, job in sorted(places, key=lambda pair: pair[0])}.values())
 
 
-def fastest(jobs, results):
+def fastest(jobs, results, most_gib=math.inf):
     finished = [results[job.key] for job in jobs if job.key in results and not results[job.key].failure]
-    return max(finished, key=lambda result: result.speed, default=None)
+    return max((each for each in finished if each.peak_gib <= most_gib), key=lambda each: each.speed, default=None)
 
 
 def comparisons(rows, results):
@@ -25,7 +27,10 @@ def comparisons(rows, results):
 
 
 def _comparison(row, results):
-    ours, theirs = sides = [fastest(jobs, results) for jobs in (row.ours, row.theirs)]
+    ours, theirs = (fastest(jobs, results) for jobs in (row.ours, row.theirs))
+    if row.in_no_more_memory and theirs:
+        ours = fastest(row.ours, results, most_gib=theirs.peak_gib) or ours
+    sides = (ours, theirs)
     target = f"{row.target:g} x{', in no more memory' * row.in_no_more_memory}" if row.target else ""
     if target and ours and theirs:
         fits = ours.peak_gib <= theirs.peak_gib or not row.in_no_more_memory

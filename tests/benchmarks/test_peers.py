@@ -46,6 +46,13 @@ def test_continuation_needs_both_speed_and_memory(speed, gib, verdict):
     assert f"theirs: {len(row.theirs) - 1} of {len(row.theirs)} settings not run" in line["note"]
 
 
+def test_continuation_takes_our_fastest_setting_that_fits():
+    row = named("continuation")
+    results = {row.ours[0].key: Result(speed=160, peak_gib=40), row.ours[1].key: Result(speed=170, peak_gib=60)}
+    line = cells(row, results | {row.theirs[0].key: Result(speed=100, peak_gib=45)})
+    assert (line["ratio"], line["target"]) == ("1.60 x", "1.5 x, in no more memory: met")
+
+
 def test_what_has_no_result_gets_no_ratio_and_no_verdict():
     row = named("tokens")
     line = cells(row, {row.ours[0].key: Result(speed=1), row.theirs[0].key: Result(failure="out of memory")})
