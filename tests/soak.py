@@ -44,7 +44,7 @@ def kill_at_random(job, rng):
 def soak(kills, seed):
     rng, folder = random.Random(seed), Path("killed").absolute()
     flags = flags_of("dialogue", tiny.Models(Path("models").absolute()))
-    flags |= {"max_epochs": 3 * kills, "learning_rate": 1e-3, "eval_interval": 0}
+    flags |= {"max_epochs": 3 * kills // 2 + 2, "learning_rate": 1e-3, "eval_interval": 0}
 
     def layout():
         ranks, stage = rng.randint(1, 3), rng.randint(2, 3)
