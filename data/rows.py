@@ -79,6 +79,21 @@ class StoredArray:
             raise self._lost(error.strerror) from error
         return np.ndarray(self.shape, self.dtype, pages, self.offset, order="F" if self.fortran_order else "C")
 
+    def read(self, start: int, count: int) -> NDArray[Any]:
+        """Up to `count` values of a flat array. For a few, this is much quicker than mapping the file."""
+        size = min(count, self.shape[0] - start) * self.dtype.itemsize
+        try:
+            descriptor = os.open(self._name, os.O_RDONLY)
+            try:
+                stored = os.pread(descriptor, size, self.offset + start * self.dtype.itemsize)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        if len(stored) < size:
+            raise self._lost("it has been cut short")
+        return np.frombuffer(stored, self.dtype)
+
     def check(self) -> None:
         """Reading a mapped file that has shrunk would kill the process without a word."""
         try:

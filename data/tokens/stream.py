@@ -54,13 +54,20 @@ class Stream:
         edges = self.tokens.starts if held is None else np.array([0, len(held)])
         indices = edges.searchsorted(places, "right") - 1
         plan = np.stack([indices, places - edges[indices], np.minimum(length, self.stop - places)], 1).tolist()
+        # With more shards than can stay mapped, shuffled windows would each map a file anew.
+        is_scattered = (
+            held is None and len(self.shards) > _MAPPED_AT_ONCE and len(set(indices.tolist())) > len(rows) / 4
+        )
         current, ids = -1, rows
         for row, (index, offset, count) in zip(rows, plan, strict=True):
             filled = 0
             while filled < count:  # a window may run on into the next shards
-                if index != current:
-                    current, ids = index, self._ids(index) if held is None else held
-                piece = ids[offset : offset + count - filled]
+                if is_scattered:
+                    piece = self.shards[index].read(offset, count - filled)
+                else:
+                    if index != current:
+                        current, ids = index, self._ids(index) if held is None else held
+                    piece = ids[offset : offset + count - filled]
                 row[filled : filled + len(piece)] = piece
                 filled, index, offset = filled + len(piece), index + 1, 0
         return rows

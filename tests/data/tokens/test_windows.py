@@ -89,7 +89,9 @@ def test_a_foreign_id_that_turns_up_in_a_batch_names_its_shard():
 
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["removed", "emptied"])
-def test_a_shard_that_is_lost_in_mid_run_is_named(spoil):
+@pytest.mark.parametrize("mapped", [1, 2])
+def test_a_shard_that_is_lost_in_mid_run_is_named(spoil, mapped, monkeypatch):
+    monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", mapped)
     windows = Windows(counting([10, 10]), 4, 1, 1000)
     windows.share(1, range(5), 0, 1)
     spoil(Path("shards/part_1.npy"))
@@ -109,3 +111,11 @@ def test_neither_memory_nor_open_files_grow_with_the_corpus(monkeypatch):
     assert (len(windows.stream), share.supervised) == (5_000_000_000, 300 * 16)
     assert peak < 2_000_000
     assert len(list(Path("/dev/fd").iterdir())) <= open_files + 128
+
+
+def test_more_shards_than_can_stay_mapped_give_the_same_windows_unmapped(monkeypatch):
+    windows = Windows(counting([7, 1, 2, 30, 9, 12]), 4, 3, 1000, seed=0)
+    mapped = epoch_order(windows, 1), targets_of(windows.share(1, range(15), 0, 1))
+    monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", 2)
+    monkeypatch.setattr(Stream, "_ids", None)
+    assert (epoch_order(windows, 1), targets_of(windows.share(1, range(15), 0, 1))) == mapped
