@@ -15,7 +15,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.cache import cached, content_digest
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
 from shardtune.data.features.sharding import write_shards
-from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Manifest, ShardSet
+from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Manifest, ShardSet, differing_columns
 from shardtune.data.features.sources import open_for_sharding
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
 from shardtune.data.rows import StoredArray, in_units
@@ -48,9 +48,11 @@ def prepare_features(settings: TrainSettings) -> Prepared:
     train, val = _split(shards, _own_validation(shards, settings), settings)
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
     relabel = _compare(*sets) if len(sets) > 1 else None
+    has_several_columns = shards.manifest and len(shards.manifest.label_column) > 1  # whole numbers are no mask there
+    objective = settings.objective or ("regression" if has_several_columns else None)
 
     def survey(folder: Path) -> dict[str, Any]:
-        target = find_target(sets, settings.objective)
+        target = find_target(sets, objective)
         if settings.class_sampling and target.objective == "regression":
             raise UserError("--class_sampling is for classes and masks, but these labels are for regression.")
         if settings.class_sampling:
@@ -64,7 +66,7 @@ def prepare_features(settings: TrainSettings) -> Prepared:
     # The fingerprint samples the files, so their times are added to catch any edit.
     times = [part.path.stat().st_mtime_ns for each in sets for rows in each.arrays.values() for part in rows.parts]
     key = {"survey": [each.fingerprint for each in sets], "times": times, "groups": bool(settings.class_sampling)}
-    key |= settings.model_dump(include={"objective", "standardize", "integer_inputs"})
+    key |= settings.model_dump(include={"standardize", "integer_inputs"}) | {"objective": objective}
     key |= settings.model_dump(include={"seed", "val_ratio"} if settings.standardize else set())
     entry = cached(settings.cache_dir, f"{settings.data[0].stem}-survey", 0, settings.max_samples, key, survey)
 
@@ -85,7 +87,10 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, f
         raise UserError(f"{flag} takes one shard folder or one file for features. `shard` joins several inputs.")
     [path] = paths
     if path.is_dir() or path.name == MANIFEST:
-        return ShardSet.open(path if path.is_dir() else path.parent)
+        shards = ShardSet.open(path if path.is_dir() else path.parent)
+        if labels:
+            raise UserError(f"The shards in {shards.folder} have their own labels. To use {labels}, run `shard` again.")
+        return shards
     files = [file for file in (path, labels) if file and file.is_file()]
     if (size := sum(file.stat().st_size for file in files)) > _MOST_BYTES_TO_SHARD_UNASKED:
         raise UserError(f"{path} is too large ({in_units(size)}) to copy into the cache. Run `shardtune shard` on it.")
@@ -99,13 +104,15 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, f
         (folder / MANIFEST).unlink()  # the cache has a file of that name, which keeps what this one held
         return {"shards": manifest.model_dump()}
 
-    key = {"shards": list(map(content_digest, files))} | columns
+    key = {"shards": [content_digest(file, settings.cache_dir) for file in files]} | columns
     entry = cached(settings.cache_dir, path.stem, 0, None, key, build)
     return replace(ShardSet.open(entry.folder, Manifest.model_validate(entry.facts["shards"])), cache_entry=entry)
 
 
 def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | None:
     if settings.val_data:
+        if (path := settings.val_data[0]).suffix.lower() == ".npy":
+            raise UserError(f"--val_data {path} has no labels. Run `shardtune shard` on it, and give that folder.")
         return _open(settings.val_data, None, settings, "--val_data")
     if shards.manifest and shards.manifest.val_rows and settings.val_ratio:
         tail = ShardSet.open(shards.folder / VAL_FOLDER)
@@ -141,9 +148,8 @@ def _compare(train: ShardSet, val: ShardSet) -> Indices | None:
         ]
         raise UserError(f"The rows of --val_data are {texts[1]}, but those of --data are {texts[0]}. Make them alike.")
     for name in train.inputs:
-        for ours, theirs in zip(train.columns(name) or (), val.columns(name) or (), strict=False):
-            if ours.casefold() != theirs.casefold():
-                raise UserError(f"--val_data has the column {theirs} where --data has {ours}. Give both one order.")
+        if pair := differing_columns(train.columns(name), val.columns(name)):
+            raise UserError(f"--val_data has the column {pair[1]} where --data has {pair[0]}. Give both one order.")
     if not train.classes or not val.classes or train.classes == val.classes:
         return None
     number_of = {name: number for number, name in enumerate(train.classes)}

@@ -163,6 +163,12 @@ class ShardSet:
             raise UserError(f"The shards in {self.folder} hold {len(self):,} rows{expected}. Make them again.")
 
 
+def differing_columns(ours: list[str] | None, theirs: list[str] | None) -> tuple[str, str] | None:
+    """The first two names at one place that differ. A table without a header fits any."""
+    pairs = zip(ours or (), theirs or (), strict=False)
+    return next((pair for pair in pairs if pair[0].casefold() != pair[1].casefold()), None)
+
+
 def read_manifest(folder: Path) -> Manifest | None:
     """None also when the file of that name is someone else's."""
     path = folder / MANIFEST

@@ -58,9 +58,8 @@ def open_for_sharding(words: Sequence[str], labels: Path | None, settings: Table
             continue
         # With labels from elsewhere, a number means a column of that file, and only a name can mean one here too.
         names_only = each is not label_table and not (labels and labels.resolve() == each.path.resolve())
-        taken = [
-            each.find(column) for column in settings.label_column if not names_only or column in (each.names or ())
-        ]
+        names = {name.casefold() for name in each.names or ()}
+        taken = [each.find(it) for it in settings.label_column if not names_only or it.strip().casefold() in names]
         label_columns = [at for at in taken if at is not None]
         if not (columns := each.other_columns(label_columns)):
             raise UserError(f"{each.path} has no columns left to be features. Is it a CSV file of numbers?")
@@ -74,7 +73,9 @@ def open_for_sharding(words: Sequence[str], labels: Path | None, settings: Table
     given = given or _labels_beside(list(paths.values()))
     if given is None:
         raise UserError("There are no labels. Give --labels, or --label_column for a column of a CSV file.")
-    if any(given.origin == source.origin and not tables for source in sources.values()):
+    if not settings.label_column and any(
+        Path(given.origin).resolve() == Path(it.origin).resolve() for it in sources.values()
+    ):
         raise UserError(f"{given.origin} is given as both features and labels.")
     return join({name: _checked(source) for name, source in (sources | {LABELS: _coded(given)}).items()})
 
@@ -124,9 +125,13 @@ def _choose_member(path: Path, members: list[str], asked: str | None, as_labels:
 
 
 def _labels_beside(paths: Sequence[Path]) -> Source | None:
-    for path in {file_of(path)[0] for path in paths}:
+    for path, asked in map(file_of, paths):
         members = npz_members(path) if path.suffix.lower() == ".npz" else []
         if len(named := [member for member in members if member.lower() in _LABEL_MEMBERS]) == 1:
+            # The labels of x_test are y_test, though y may be just as long.
+            twins = [it for it in members if it != named[0] and named[0].lower() in it.lower().split("_")]
+            if twins and asked not in (None, *twins) and str(asked).lower() not in (FEATURES, "x"):
+                raise UserError(f"{path} holds {named[0]} and {twins[0]}. Name one, as in --labels {path}:{twins[0]}")
             return open_npz(path, named[0])
     return None
 

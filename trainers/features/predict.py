@@ -20,7 +20,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.features import PredictSettings
 from shardtune.data.features.arrays import Source
 from shardtune.data.features.conversion import Conversion
-from shardtune.data.features.shards import FEATURES, ShardSet, holds_shards
+from shardtune.data.features.shards import FEATURES, ShardSet, differing_columns, holds_shards
 from shardtune.data.features.sources import file_of, named_paths, open_for_predicting
 from shardtune.data.features.survey import Target
 from shardtune.data.features.table import Table
@@ -64,8 +64,13 @@ def _open(settings: PredictSettings, config: ModelConfig) -> dict[str, Source]:
         raise UserError(f"--output {settings.output} is one of the inputs. Choose another file.")
     if FEATURES in paths and holds_shards(paths[FEATURES]):
         shards = ShardSet.open(paths[FEATURES])
+        if shards.manifest and shards.manifest.shuffled:
+            log.warning("%s is shuffled, so the predictions are not in the order of its source.", shards.folder)
         sources = {name: _of_shards(shards, rows) for name, rows in shards.inputs.items()}
         _check_names(sources, config)
+        for name, wanted in config.inputs.items():
+            if pair := differing_columns(wanted.columns, shards.columns(name)):
+                raise UserError(f"--data has the column {pair[1]} where --model takes {pair[0]}. Give it that order.")
     else:
         paths = dict.fromkeys(config.inputs, paths[FEATURES]) if [*paths] == [FEATURES] * len(config.inputs) else paths
         _check_names(paths, config)

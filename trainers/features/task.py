@@ -17,7 +17,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Share
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
-from shardtune.data.features.shards import holds_shards
+from shardtune.data.features.shards import differing_columns, holds_shards
 from shardtune.data.files import write_json
 from shardtune.data.load_modes import place
 from shardtune.data.rows import in_units
@@ -119,9 +119,8 @@ class FeaturesTask(Task):
         if earlier.form() != config.form():
             raise UserError(f"{self.settings.model} takes {earlier.form()}, but this data has {config.form()}.")
         for name, each in earlier.inputs.items():
-            for ours, theirs in zip(each.columns or (), config.inputs[name].columns or (), strict=False):
-                if ours.casefold() != theirs.casefold():
-                    raise UserError(f"--data has the column {theirs} where --model takes {ours}. Give it that order.")
+            if pair := differing_columns(each.columns, config.inputs[name].columns):
+                raise UserError(f"--data has the column {pair[1]} where --model takes {pair[0]}. Give it that order.")
         if self.data.train.shards.classes:  # text labels are stored as their places among the data's own classes
             numbers = np.array([known.values[known.classes.index(name)] for name in found.classes])
             for examples in filter(None, (self.train, self.val)):

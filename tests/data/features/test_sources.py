@@ -183,3 +183,18 @@ def test_bad_arrays_are_refused_by_name(refusal):
         message = refusal(features=name, labels="y.npy")
         assert name in message and cause in message
     assert "need a name each" in refusal(features=["y.npy", "cut.npy"], labels="y.npy")
+
+
+def test_the_labels_never_stay_among_the_features(shard, refusal):
+    labels = csv("Kind\n0\n1\n", "labels.csv")
+    arrays = shard(features=csv("width,Kind\n5,0\n6,1\n"), labels=labels, label_column="kind")
+    assert arrays == {"features": [[5], [6]], "labels": [0, 1]}
+    assert "both features and labels" in refusal(features="table.csv", labels="table.csv")
+    np.save("rows.npy", ROWS)
+    assert "both features and labels" in refusal(features="rows.npy", labels="rows.npy")
+
+
+def test_an_array_in_an_npz_does_not_get_the_labels_of_another(shard, refusal):
+    np.savez("set.npz", x=ROWS, y=[0, 0, 1], x_test=ROWS, y_test=[1, 1, 0])
+    assert shard(features="set.npz:x")["labels"] == [0, 0, 1]
+    assert "--labels set.npz:y_test" in refusal(features="set.npz:x_test")

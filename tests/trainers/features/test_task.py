@@ -214,3 +214,28 @@ def test_predict_refuses_what_does_not_fit_and_leaves_no_half_output(shardtune):
         Path("model/config.json").write_text(json.dumps(config | change))
         with pytest.raises(UserError, match=message):
             FeatureModel.load("model")
+
+
+def test_predict_on_shards_checks_their_columns_and_says_that_they_are_shuffled(shardtune):
+    Path("pets.csv").write_text(PETS)
+    Path("swapped.csv").write_text(PETS.replace("width,height", "height,width"))
+    export(**PET_FLAGS)
+    for name in ("pets", "swapped"):
+        shardtune("shard", features=f"{name}.csv", label_column="kind", ignore_columns="id", output_dir=name)
+    printed = shardtune("predict", model="model", data="pets")
+    assert printed.status == 0 and "not in the order of its source" in printed.err
+    printed = shardtune("predict", model="model", data="swapped")
+    assert printed.status == 2 and "column height where --model takes width" in printed.err
+
+
+def test_several_label_columns_of_whole_numbers_are_values_and_no_mask():
+    Path("scores.csv").write_text("a,b,c\n" + "".join(f"{n},{n % 5},{n % 3}\n" for n in range(20)))
+    assert task_of(data="scores.csv", label_column=["b", "c"]).config.target.objective == "regression"
+
+
+def test_labels_that_would_go_unused_or_are_missing_are_refused():
+    folder = shard(ROWS, CLASSES)
+    with pytest.raises(UserError, match="have their own labels"):
+        task_of(data=folder, labels="shards_labels.npy")
+    with pytest.raises(UserError, match=r"--val_data .* has no labels"):
+        task_of(data="shards_features.npy", labels="shards_labels.npy", val_data="shards_features.npy")
