@@ -1,12 +1,16 @@
 """Files, folders and patterns -> files."""
 
 import glob
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
 
+log = logging.getLogger(__name__)
+
+_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e|notice|_success)(\.\w+)?|dataset_infos?\.json|.*\.(md|py|sh)", re.I)
 
 
@@ -24,6 +28,23 @@ def record_files(paths: Iterable[Path]) -> list[Path]:
             raise UserError(f"The folder {path} holds no data files.")
         files += found
     return files
+
+
+def split_of(path: Path) -> str | None:
+    """The split that a file's name marks it for. The last mark counts, since a data set's name may hold one too."""
+    words = re.findall(r"[a-z]+", path.stem.lower())
+    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
+
+
+def named(paths: Sequence[Path | str]) -> str:
+    return f"{paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
+
+
+def warn_of_mixed_splits(files: Sequence[Path], consequence: str) -> None:
+    """A data set is often one folder of all its splits, told apart by the names of files or of subfolders."""
+    marks = {file: split_of(file) or _SPLITS.get(file.parent.name.lower()) for file in files}
+    if "train" in marks.values() and (others := [file for file, mark in marks.items() if mark in ("val", "test")]):
+        log.warning("%s %s", named(others), consequence)
 
 
 def natural_order(path: Path) -> list[tuple[int, str]]:

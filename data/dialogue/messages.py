@@ -30,7 +30,8 @@ def read_turns(messages: Sequence[Fields]) -> list[Turn]:
                 words = turns.pop()
                 unanswered = [*words.calls, *turn.calls]
                 text = "\n".join(filter(None, [words.text, turn.text]))
-                turn = turn._replace(text=text, reasoning=words.reasoning + turn.reasoning, calls=tuple(unanswered))
+                reasoning, trained = words.reasoning + turn.reasoning, words.trained and turn.trained
+                turn = turn._replace(text=text, reasoning=reasoning, calls=tuple(unanswered), trained=trained)
         elif turn.role == "tool" and unanswered:
             call = next((call for call in unanswered if call.id == turn.call_id), unanswered[0])
             unanswered.remove(call)

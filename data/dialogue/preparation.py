@@ -10,7 +10,7 @@ from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import cached, content_digest
+from shardtune.data.cache import Entry, cached, content_digest
 from shardtune.data.dialogue.corpus import Corpus, Counts
 from shardtune.data.dialogue.extractors import Extracted
 from shardtune.data.dialogue.history import History
@@ -20,7 +20,7 @@ from shardtune.data.dialogue.rendering import RefusedError, Rendered, Renderer
 from shardtune.data.dialogue.samples import Samples, SampleWriter
 from shardtune.data.dialogue.template import ChatTemplate
 from shardtune.data.progress import progress
-from shardtune.data.sources import record_files
+from shardtune.data.sources import record_files, warn_of_mixed_splits
 from shardtune.data.tokenizer import tokenizer_digest
 
 RENDERING_VERSION = 1
@@ -44,11 +44,15 @@ class Prepared:
     val: Samples
     counts: Counts
     prompting: Prompting
-    fingerprint: str
+    entry: Entry
+
+    @property
+    def fingerprint(self) -> str:
+        return self.entry.fingerprint
 
 
 def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepared:
-    data, val_data = record_files(settings.data), record_files(settings.val_data)
+    data, val_data = _files_apart(settings)
     prompting = Prompting.of(settings)
     key = {
         "rendering": RENDERING_VERSION,
@@ -74,7 +78,16 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
     entry = cached(settings.cache_dir, data[0].stem, settings.max_length, settings.max_samples, key, build)
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
     prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
-    return Prepared(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry.fingerprint)
+    return Prepared(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry)
+
+
+def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
+    """A file of --val_data that lies among those of --data is not trained on, unless there is no other."""
+    data, val_data = record_files(settings.data), record_files(settings.val_data)
+    held_out = {file.resolve() for file in val_data}
+    data = [file for file in data if file.resolve() not in held_out] or data
+    warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
+    return data, val_data
 
 
 class _Builder:

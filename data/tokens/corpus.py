@@ -14,11 +14,11 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.cache import Entry
 from shardtune.data.rows import StoredArray
-from shardtune.data.sources import expand
+from shardtune.data.sources import expand, named, split_of, warn_of_mixed_splits
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.manifest import Manifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
-from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, named, open_shard, sample_ids, split_of
+from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids
 from shardtune.data.tokens.stream import Stream
 
 if TYPE_CHECKING:
@@ -92,6 +92,8 @@ def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
         files = [file for file in files if file.resolve() not in held_out]
         if all(map(is_manifest, files)):
             raise UserError(f"--val_data takes all of {named(settings.data)}, and leaves nothing to train on.")
+    unmarked = [file for file in files if split_of(file) not in ("val", "test")]
+    warn_of_mixed_splits(unmarked, "is taken for training data too. Give each split's folder to --data or --val_data.")
     return files, val_files
 
 
@@ -103,7 +105,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
             raise UserError(
                 f"{next(iter(manifests))} came without its shards. Name their folder, or prepare them again."
             )
-        return text_files(paths)
+        return list(dict.fromkeys(text_files(paths)))  # a second copy would be the tail that is validated on
     for path, files in zip(paths, found, strict=True):
         if not any(is_shard(file) or is_manifest(file) for file in files):
             raise UserError(f"{path} holds no token shards, and the other data does. Run `prepare` on it first.")

@@ -10,9 +10,9 @@ from shardtune.configs.errors import RunError, UserError, first_line, suggestion
 from shardtune.configs.extras import import_extra
 from shardtune.configs.files import open_text
 from shardtune.data.records import Record, read_records
-from shardtune.data.sources import expand
+from shardtune.data.sources import expand, named
 from shardtune.data.tokens.manifest import is_manifest
-from shardtune.data.tokens.shards import is_shard, named
+from shardtune.data.tokens.shards import is_shard
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """Text -> a set of token shards with its manifest."""
 
 import glob
-import logging
 import os
 import re
 import shutil
@@ -15,14 +14,12 @@ from filelock import FileLock, Timeout
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.data.files import write_json, writing
+from shardtune.data.sources import warn_of_mixed_splits
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.documents import Document, read_documents, stream_documents, text_files
 from shardtune.data.tokens.encoding import Encoder
 from shardtune.data.tokens.manifest import ListedShard, Manifest, manifest_path, name_of_set
-from shardtune.data.tokens.shards import named, split_of
 from shardtune.data.tokens.writer import write_shards
-
-log = logging.getLogger(__name__)
 
 _HUB = re.compile(r"^hf:(//datasets/)?")
 
@@ -74,8 +71,7 @@ def _documents(source: str, settings: PrepareSettings) -> Iterator[Document]:
     if re.fullmatch(r"[\w-]+/[\w-]+", source) and not path.parent.exists():
         raise UserError(f"The data file {path} does not exist. To stream from the Hugging Face hub, write hf:{source}.")
     files = text_files([path])
-    if "train" in map(split_of, files) and (others := [file for file in files if split_of(file) in ("val", "test")]):
-        log.warning("%s goes into the same shards as the training text. Prepare each split apart.", named(others))
+    warn_of_mixed_splits(files, "goes into the same shards as the training text. Prepare each split apart.")
     return (document for file in files for document in read_documents(file, settings.text_field))
 
 

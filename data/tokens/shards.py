@@ -2,8 +2,7 @@
 
 import math
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,21 +29,10 @@ _NOT_TOKENS = (
     b"version https:",
 )
 """Zip archives, which torch.save writes; what it wrote before; a Git LFS pointer."""
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 
 
 def is_shard(path: Path) -> bool:
     return path.suffix.lower() in (".npy", ".bin")
-
-
-def split_of(path: Path) -> str | None:
-    """The split that a file's name marks it for. The last mark counts, since a data set's name may hold one too."""
-    words = re.findall(r"[a-z]+", path.stem.lower())
-    return next((_SPLITS[word] for word in reversed(words) if word in _SPLITS), None)
-
-
-def named(paths: Sequence[Path | str]) -> str:
-    return f"{paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
 
 
 def open_shard(path: Path) -> StoredArray:

@@ -12,7 +12,9 @@ from unittest import mock
 
 import pytest
 
+from shardtune.configs.train import TrainSettings
 from shardtune.data.cache import build_lock, cached, content_digest
+from shardtune.trainers.plan import open_task
 from tests.support import tiny
 from tests.support.shards import prose
 
@@ -203,3 +205,11 @@ def test_the_list_for_people_and_a_cache_that_is_not_there(cache, shardtune):
     assert lines[-1].startswith("Found 7")
     assert shardtune("cache prune", cache_dir="nowhere").out.startswith("Removed nothing")
     assert shardtune("cache purge").status == 2
+
+
+def test_prune_spares_the_dialogues_of_a_running_job(shardtune, models):
+    flags = {"model": models(), "data": tiny.write_jsonl("chats.jsonl", tiny.chats(4)), "cache_dir": "kept"}
+    task = open_task(TrainSettings.parse(flags))
+    gc.collect()
+    assert shardtune("cache prune", cache_dir="kept", all=True).out.startswith("Removed nothing")
+    assert len(task.train.samples[0].ids)

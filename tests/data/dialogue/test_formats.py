@@ -180,6 +180,12 @@ def test_a_reply_of_weight_zero_is_context_only():
     assert make([record], extractor="expanded").pairs() == [("u:a|a:b|u:c|a:", "d")]
 
 
+def test_words_of_weight_zero_are_not_learnt_with_the_call_that_follows_them():
+    words = {"role": "assistant", "content": "b", "weight": 0}
+    record = messages("user: a", words, 'function_call: {"name": "tide"}', "observation: 6", "assistant: c")
+    assert make([record], extractor="expanded").targets() == ["c"]
+
+
 BAD_RECORDS = {
     '{"messages": [{"role": "user", "content": "cut': "broken JSON",
     '{"messages": [': "broken JSON",

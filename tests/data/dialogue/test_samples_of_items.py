@@ -1,5 +1,7 @@
 """Who the target is, which samples an item gives, and where the split falls."""
 
+from pathlib import Path
+
 import pytest
 
 from shardtune.data.dialogue.template import OPENING_TURN
@@ -110,6 +112,16 @@ def test_a_lone_conversation_is_not_reused_for_validation():
 def test_conversations_on_both_sides_of_given_validation_data_are_counted():
     made = make(tiny.chats(3), val_data=tiny.write_jsonl("val.jsonl", tiny.chats(5)[2:]))
     assert (len(made.pairs()), len(made.pairs("val")), made.counts.conversations_in_both) == (3, 3, 1)
+
+
+def test_a_folder_of_splits_is_not_trained_on_whole_without_a_word(caplog):
+    Path("set").mkdir()
+    tiny.write_jsonl("set/train.jsonl", tiny.chats(3))
+    tiny.write_jsonl("set/valid.jsonl", tiny.chats(5)[3:])
+    made = make("set", val_data="set/valid.jsonl")
+    assert (len(made.pairs()), len(made.pairs("val")), caplog.text) == (3, 2, "")
+    assert len(make("set").pairs()) == 5
+    assert "valid.jsonl is taken for training data too" in caplog.text
 
 
 def test_limits_on_samples_count_only_those_that_are_kept():

@@ -11,6 +11,7 @@ import torch
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokens import corpus
+from tests.support import tiny
 from tests.support.shards import random_ids, save_shards
 
 A, B, C = (random_ids(count, seed=count) for count in (100, 60, 40))
@@ -141,3 +142,26 @@ def test_a_large_corpus_is_only_sampled_but_from_end_to_end(monkeypatch):
     assert len(opened(save_shards(web_0=[1] * 2000 + [999] + [1] * 8000), val_ratio=0).train) == 10_001
     with pytest.raises(UserError, match="id 999"):
         opened(save_shards(web_0=[1] * 10_000 + [999]))
+
+
+def test_splits_in_subfolders_are_not_mixed_without_a_word(caplog):
+    save_shards(web_train_1=A, web_val_0=B)
+    opened()
+    assert not caplog.text
+    Path("set").mkdir()
+    save_shards("set/train", part_0=A)
+    save_shards("set/test", part_0=B)
+    opened("set", val_data="set/test")
+    assert not caplog.text
+    opened("set")
+    assert "test/part_0.npy is taken for training data too" in caplog.text
+
+
+def test_text_that_is_named_twice_is_read_once():
+    (save_shards() / "a.txt").write_text("the tide comes in " * 9)
+
+    def length(*data):
+        settings = TrainSettings.parse({"data": list(data), "val_ratio": 0})
+        return len(corpus.open_corpus(settings, 10_000, tiny.tokenizer).train)
+
+    assert length("shards", "shards/a.txt") == length("shards")
