@@ -44,13 +44,15 @@ class Watch:
         try:
             yield
         except Exception as error:
-            if lost_contact(error):
-                raise self._look() or RunError(
-                    f"Rank {self.rank} lost contact with another, which was killed or stalled for longer than "
-                    f"--stall_timeout. {_GO_ON} ({first_line(error)})"
-                ) from error
-            self._post(error)
-            raise
+            if not lost_contact(error):
+                self._post(error)
+                raise
+            cause = self._look() or RunError(
+                f"Rank {self.rank} lost contact with another, which was killed or stalled for longer than "
+                f"--stall_timeout. {_GO_ON} ({first_line(error)})"
+            )
+            self._post(cause)  # the one that has stalled must end too
+            raise cause from error
         finally:
             self.over.set()
             thread.join(_GRACE_SECONDS)
