@@ -13,7 +13,7 @@ Paths = Annotated[
     list[FullPath], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
 ]
 BoolOrAuto = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value)]
-Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value or [])]
 
 
 class Settings(BaseModel):

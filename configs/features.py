@@ -2,14 +2,13 @@
 
 import math
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from shardtune.configs.base import FullPath, Settings
+from shardtune.configs.base import FullPath, Settings, Words
 
 Objective = Literal["classes", "regression", "mask"]
-Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
 
 SHUFFLE_WINDOW = 4
 

@@ -120,7 +120,7 @@ def _choose_member(path: Path, members: list[str], asked: str | None, as_labels:
     fitting = [member for member in members if (member.lower() in _LABEL_MEMBERS) == as_labels]
     fitting = [member for member in fitting if member.lower() in (FEATURES, "x")] or fitting
     if asked or len(fitting) != 1:
-        raise UserError(f"{path} holds the arrays {', '.join(members)}. Name one, as in {path}:{members[0]}")
+        raise UserError(f"{path} holds the arrays {', '.join(members)}. Give `shard` one, as in {path}:{members[0]}")
     return fitting[0]
 
 
