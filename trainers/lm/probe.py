@@ -132,7 +132,7 @@ def _head_gradient(model: LanguageModel, ranks: Ranks) -> Tensor:
     bias = None if head.bias is None else weight.new_zeros(vocabulary).requires_grad_(head.bias.requires_grad)
     labels = torch.randint(vocabulary, (len(hidden),), device=ranks.device)
     loss = model.head_loss(hidden.requires_grad_(), labels, weight.requires_grad_(head.weight.requires_grad), bias)
-    [gradient] = torch.autograd.grad(loss, hidden)
+    gradient: Tensor = torch.autograd.grad(loss, hidden)[0]
     return gradient
 
 
