@@ -1,15 +1,13 @@
-"""python -m benchmarks.curves shuffle|pace|bf16
+"""python -m benchmarks.curves shuffle|bf16
 
-That the speed costs no learning. `shuffle` trains with each --shuffle_unit, `pace` then times their steps on an idle
-machine and compares them by the second, and `bf16` sets the fast path beside the plain one. The runs are kept in
---folder, and one that was stopped goes on.
+That the speed costs no learning. `shuffle` compares the two values of --shuffle_unit by step and by second, and `bf16`
+sets the fast path beside the plain one. The runs are kept in --folder, and one that was stopped goes on.
 """
 
 import argparse
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -41,25 +39,31 @@ def pretrained(arguments, unit):
     return flags | {"shuffle_unit": unit, "seed": arguments.seed}
 
 
+def run_folder(arguments, steps, unit):
+    model, file = Path(arguments.model).name, Path(arguments.file).stem
+    return arguments.folder / f"{model}-{file}-{steps}-{arguments.seed}-{unit}"
+
+
 def val_losses(arguments, unit):
-    flags = {"max_steps": arguments.steps, "eval_interval": max(1, arguments.steps // 7), "val_ratio": 0.05}
-    name = f"{Path(arguments.model).name}-{Path(arguments.file).stem}-{arguments.steps}-{arguments.seed}-{unit}"
-    return column(train(arguments.folder / name, pretrained(arguments, unit) | flags), "val/loss")
+    steps = arguments.steps * (2 if unit == "conversation" else 1)  # so that both take about as long
+    flags = {"max_steps": steps, "eval_interval": max(1, arguments.steps // 3), "val_ratio": 0.05}
+    return column(train(run_folder(arguments, arguments.steps, unit), pretrained(arguments, unit) | flags), "val/loss")
+
+
+def seconds_a_step(arguments, unit):
+    """From a short run of its own, so that the long one need not have the machine to itself."""
+    flags = {"max_steps": 1 + PACE_STEPS, "val_ratio": 0, "save_checkpoints": "false"}
+    metrics = train(run_folder(arguments, "pace", unit), pretrained(arguments, unit) | flags)
+    return np.mean([line["train/step_seconds"] for line in metrics[1:]])
 
 
 def shuffle(arguments):
+    paces = [seconds_a_step(arguments, unit) for unit in UNITS]
     curves = [val_losses(arguments, unit) for unit in UNITS]
-    rows = [[step, *(f"{curve[step]:.4f}" for curve in curves)] for step in curves[0]]
-    print_table(["step", *(f"val/loss, {unit}" for unit in UNITS)], rows)
+    header = [f"val/loss, {unit}" for unit in UNITS]
+    rows = [[step, *(f"{curve[step]:.4f}" if step in curve else "" for curve in curves)] for step in curves[0]]
+    print_table(["step", *header], rows)
 
-
-def pace(arguments):
-    curves, paces = [val_losses(arguments, unit) for unit in UNITS], []
-    for unit in UNITS:
-        with tempfile.TemporaryDirectory() as scratch:
-            flags = {"max_steps": 1 + PACE_STEPS, "val_ratio": 0, "save_checkpoints": "false"}
-            seconds = column(train(Path(scratch), pretrained(arguments, unit) | flags), "train/step_seconds")
-        paces.append(np.mean(list(seconds.values())[1:]))
     times = [np.array(list(curve)) * each for curve, each in zip(curves, paces, strict=True)]
     rows = [["a step takes", *(f"{each:.1f} s" for each in paces)]]
     # At the slower run's own evaluations. A line between two points of a convex curve errs against the faster run.
@@ -67,7 +71,7 @@ def pace(arguments):
         if second <= min(map(max, times)):
             losses = (np.interp(second, at, list(curve.values())) for at, curve in zip(times, curves, strict=True))
             rows.append([f"{second:.0f}", *(f"{loss:.4f}" for loss in losses)])
-    print_table(["seconds of training", *(f"val/loss, {unit}" for unit in UNITS)], rows)
+    print_table(["seconds of training", *header], rows)
 
 
 def bf16(arguments):
@@ -96,12 +100,12 @@ def bf16(arguments):
 
 
 if __name__ == "__main__":
-    parts = {"shuffle": shuffle, "pace": pace, "bf16": bf16}
+    parts = {"shuffle": shuffle, "bf16": bf16}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--file", default="users_short.json", help="One of persona_chat.")
-    parser.add_argument("--steps", type=int, default=42)
+    parser.add_argument("--steps", type=int, default=18)
     parser.add_argument("--seed", type=int, default=42)
     parser.add_argument("--folder", type=Path, default=Path("outputs/curves"))
     given = parser.parse_args()
