@@ -32,6 +32,8 @@ CASES = [
     ("qwen3", 2, "--deepspeed zero3 --precision bf16 --batch_size 2"),
     ("qwen3", 1, "--deepspeed zero3 --precision bf16 --batch_size 8 --activation_checkpointing"),
     ("gpt2", 1, "--deepspeed zero2 --precision fp32 --batch_size 2"),
+    ("gpt2", 2, "--deepspeed zero3 --precision bf16 --batch_size 1"),
+    ("qwen3", 1, "--deepspeed zero2 --precision bf16 --batch_size 4 --activation_checkpointing"),
 ]
 
 

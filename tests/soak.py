@@ -44,7 +44,8 @@ def kill_at_random(job, rng):
 def soak(kills, seed):
     rng, folder = random.Random(seed), Path("killed").absolute()
     flags = flags_of("dialogue", tiny.Models(Path("models").absolute()))
-    flags |= {"max_epochs": 3 * kills // 2 + 2, "learning_rate": 1e-3, "eval_interval": 0}
+    # At 1e-3 this tiny run amplifies rounding, so that even unbroken runs on two layouts end 3e-3 apart.
+    flags |= {"max_epochs": 3 * kills // 2 + 2, "learning_rate": 1e-4, "eval_interval": 0}
 
     def layout():
         ranks, stage = rng.randint(1, 3), rng.randint(2, 3)

@@ -33,14 +33,14 @@ class Memory:
     optimizer: int
     activations: int
     logits: int
-    update: int
-    """Scratch space of the optimiser's step. Activations and logits are gone by then."""
+    scratch: int
+    """For reducing gradients, or for the optimiser's step. Activations and logits are gone by then."""
     offloaded: int
     """In host memory."""
 
     @property
     def peak(self) -> int:
-        return self.weights + self.gradients + self.optimizer + max(self.activations + self.logits, self.update)
+        return self.weights + self.gradients + self.optimizer + max(self.activations + self.logits, self.scratch)
 
 
 def bytes_of(dtype: str) -> int:
@@ -57,12 +57,12 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
     own = -(-model.trained // world_size)
     offloads = {part: (zero.get(f"offload_{part}") or {}).get("device") == "cpu" for part in ("optimizer", "param")}
-    bucket = zero.get("reduce_bucket_size", 500_000_000)
-    in_flight = min(model.trained, model.largest_module) * weight + min(bucket, model.trained) * (weight + summed)
+    bucket = min(zero.get("reduce_bucket_size", 500_000_000), model.trained)
+    in_flight = (min(model.trained, model.largest_module) + bucket) * weight
     offloaded = 0
 
     if zero["stage"] == 2:
-        weights, gradients, update = model.parameters * weight, own * (weight + summed), own * 4
+        weights, gradients, update = model.parameters * weight, own * summed, own * 4
     else:
         gathered = model.largest_module + zero.get("stage3_prefetch_bucket_size", 50_000_000)
         gathered = max(
@@ -80,4 +80,5 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
 
     per_row = model.recomputed_activation_bytes if settings.activation_checkpointing else model.activation_bytes
     logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes)
-    return Memory(weights, gradients + in_flight, optimizer, settings.batch_size * per_row, logits, update, offloaded)
+    scratch = max(update, bucket * summed + own * weight * (zero["stage"] == 2))
+    return Memory(weights, gradients + in_flight, optimizer, settings.batch_size * per_row, logits, scratch, offloaded)

@@ -6,7 +6,7 @@ extractor: expanded
 enable_thinking: false
 output_dir: outputs/qwen3_4b_expanded
 
-# Per GPU: 17 GiB of weights, gradients and optimiser state, and 38 GiB of activations for 3 x 2048 tokens.
+# Per GPU: 16 GiB of weights, gradients and optimiser state, and 37 GiB of activations for 3 x 2048 tokens.
 deepspeed: zero2
 max_length: 2048
 batch_size: 3

@@ -41,7 +41,7 @@ class Sizes:
             parameters,
             trained,
             largest,
-            activation_bytes=settings.max_length * (config.num_hidden_layers + 1) * layer,
+            activation_bytes=settings.max_length * config.num_hidden_layers * layer,
             recomputed_activation_bytes=settings.max_length * (config.num_hidden_layers * stream + 2 * layer),
             logit_bytes=settings.max_length * config.vocab_size * _BYTES_PER_LOGIT,
             most_logit_bytes=loss.LOGITS_AT_ONCE * _BYTES_PER_LOGIT,
