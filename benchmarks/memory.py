@@ -17,8 +17,8 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks.measure import print_table, run_measured
+from shardtune.configs.devices import GIB
 
-GIB = 2**30
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3": {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 6, "num_attention_heads": 12}
     | {"num_key_value_heads": 4, "head_dim": 64, "vocab_size": 16384},

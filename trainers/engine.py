@@ -25,7 +25,7 @@ from shardtune.data.examples import Batch, Share
 from shardtune.trainers.deepspeed_private import skip_shared_memory_op
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import full_shape
+from shardtune.trainers.weights import expert_blocks, full_shape
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -151,7 +151,7 @@ def _partitioned_loading(config: dict[str, Any]) -> Iterator[None]:
 
 def _keep_experts_together(module: nn.Module) -> None:
     """Ranks route to different experts, so ZeRO-3 must gather a block of them whole or wait for ever."""
-    blocks = {type(block) for block in module.modules() if "experts" in dict(block.named_children())}
+    blocks = {type(block) for block in expert_blocks(module).values()}
     if blocks:
         deepspeed.utils.set_z3_leaf_modules(module, list(blocks))
 

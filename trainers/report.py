@@ -32,7 +32,7 @@ _CHARTS = {
 
 def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool) -> None:
     rows, generations = _lines(folder.metrics), _lines(folder.generations)
-    best = state.progress.best_step
+    best, unused = state.progress.best_step, _unused(plan.settings)
     charts = {title: _chart(rows, names, best) for title, names in _CHARTS.items()}
     shown_steps = {best, *(each["step"] for each in generations[:1] + generations[-1:])}
     template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
@@ -40,7 +40,7 @@ def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool
     text = page.render(
         name=plan.settings.wandb_run_name or folder.path.name,
         state=state,
-        settings={name: value for name, value in state.settings.items() if name not in _unused(plan.settings)},
+        settings={name: value for name, value in state.settings.items() if name not in unused},
         has_ended=has_ended,
         last=next((row for row in reversed(rows) if row.get("train/loss") is not None), None),
         minutes=sum(row.get("train/step_seconds", 0) for row in rows) / 60,

@@ -36,9 +36,10 @@ class Start:
         begun, has_checkpoints = folder.state(), bool(folder.shelf.steps())
         if not begun and not has_checkpoints:
             folder.check_holds_nothing_else()
-        if settings.resume == "never" and not is_restart and (folder.has_steps() or has_checkpoints):
+        has_trained = has_checkpoints or folder.has_steps()
+        if settings.resume == "never" and not is_restart and has_trained:
             raise UserError(f"{folder.path} holds a run, and --resume is never. Choose another --output_dir.")
-        in_folder = begun if folder.has_steps() or has_checkpoints else None
+        in_folder = begun if has_trained else None
         if settings.resume in ("auto", "never"):
             return cls(folder, folder.shelf.newest(), False, in_folder, begun.origin if begun else "")
         path = Path(settings.resume).expanduser().absolute()

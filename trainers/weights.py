@@ -1,4 +1,4 @@
-"""The size of weights that ZeRO-3 may have partitioned."""
+"""What a module's weights are like, also where ZeRO-3 has partitioned them."""
 
 import torch
 from torch import nn
@@ -11,3 +11,12 @@ def full_shape(parameter: torch.Tensor) -> torch.Size:
 
 def count_parameters(module: nn.Module) -> int:
     return sum(full_shape(parameter).numel() for parameter in module.parameters())
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def expert_blocks(module: nn.Module) -> dict[str, nn.Module]:
+    """The blocks that route tokens among experts, by name."""
+    return {name: block for name, block in module.named_modules() if "experts" in dict(block.named_children())}

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.trainers.lm.loss import cross_entropies
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.weights import is_partitioned
 
 
 def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
@@ -20,8 +21,7 @@ def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
     """
     model.head_loss.in_training = _compiled(cross_entropies, True)
     for layer in _layers(model):
-        is_partitioned = any(hasattr(parameter, "ds_id") for parameter in layer.parameters())
-        if not is_partitioned and not any(name.endswith("experts") for name, _ in layer.named_modules()):
+        if not is_partitioned(layer) and not any(name.endswith("experts") for name, _ in layer.named_modules()):
             layer.forward = _in_training(layer, varying_shapes)
 
 

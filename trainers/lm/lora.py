@@ -16,6 +16,7 @@ from shardtune.configs.extras import import_extra
 from shardtune.configs.files import read_config
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokenizer import loading
+from shardtune.trainers.weights import expert_blocks
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -34,7 +35,7 @@ def base_of(model: str) -> str | None:
 def adapted_layers(lm: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
     """The linear layers whose names end in one of `wanted`. Experts and their routers stay frozen, and so does the
     head, whose weight the loss reads directly."""
-    mixtures = tuple(f"{name}." for name, block in lm.named_modules() if "experts" in dict(block.named_children()))
+    mixtures = tuple(f"{name}." for name in expert_blocks(lm))
     layers = [
         name
         for name, layer in lm.named_modules()

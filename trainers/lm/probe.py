@@ -22,7 +22,7 @@ from shardtune.trainers.lm.compiling import compile_model, undo_compiling
 from shardtune.trainers.lm.flex import FlexTree
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import full_shape
+from shardtune.trainers.weights import full_shape, is_partitioned
 
 log = logging.getLogger(__name__)
 
@@ -89,14 +89,13 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, ranks: 
 
 
 def try_compiling(model: LanguageModel, batch: Batch, ranks: Ranks) -> str | None:
-    """Compile the training passes, and keep that if a real micro-batch gives the same loss and gradient. If not,
+    """Compile the training passes, and keep that if a real micro-batch gives the same gradient. If not,
     say why. The gradient is that of the embedded tokens, which leaves ZeRO's own untouched."""
     tensors = {name: torch.as_tensor(array, device=ranks.device) for name, array in batch.items()}
-    is_partitioned = any(hasattr(parameter, "ds_id") for parameter in model.parameters())
 
     def gradient() -> Tensor:
         torch.manual_seed(0)
-        return _head_gradient(model, ranks) if is_partitioned else _input_gradient(model, tensors)
+        return _head_gradient(model, ranks) if is_partitioned(model) else _input_gradient(model, tensors)
 
     def check() -> None:
         expected = gradient()
