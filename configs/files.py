@@ -122,3 +122,10 @@ def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key} is set twice, to {values[key]} and to {value}. Keep one.")
         values[key] = value
     return values
+
+
+def refuse_newer_format(path: Path, stored: dict[str, Any], known: int) -> None:
+    if isinstance(version := stored.get("format_version"), int) and version > known:
+        raise UserError(
+            f"{path} has format {version}, from a newer shardtune; this one reads up to {known}. Upgrade shardtune."
+        )

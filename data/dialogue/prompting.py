@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.dialogue import PROMPT_STYLES, Ablation
 from shardtune.configs.errors import UserError, suggestion
-from shardtune.configs.files import read_config, read_text
+from shardtune.configs.files import read_config, read_text, refuse_newer_format
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.items import Person
 from shardtune.data.dialogue.styles import SIMPLE, OneMessage
@@ -57,9 +57,7 @@ class Prompting(BaseModel):
     def load(cls, folder: Path) -> Self:
         path = folder / FILE_NAME
         stored = read_config(path)
-        version = stored.get("format_version")
-        if isinstance(version, int) and version > FORMAT_VERSION:
-            raise UserError(f"{path} has format version {version}, from a newer shardtune. Upgrade shardtune.")
+        refuse_newer_format(path, stored, FORMAT_VERSION)
         try:
             return cls.model_validate(stored)
         except ValidationError as error:

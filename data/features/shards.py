@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config, reading
+from shardtune.configs.files import read_config, reading, refuse_newer_format
 from shardtune.data.rows import Rows, StoredArray
 
 FORMAT_VERSION = 1
@@ -175,8 +175,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     stored = read_config(path) if path.is_file() else {}
     if stored.get("kind") != "feature shards":
         return None
-    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}. Upgrade shardtune.")
+    refuse_newer_format(path, stored, FORMAT_VERSION)
     try:
         return Manifest.model_validate(stored)
     except ValidationError as error:

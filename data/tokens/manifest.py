@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config, reading
+from shardtune.configs.files import read_config, reading, refuse_newer_format
 from shardtune.data.rows import StoredArray
 from shardtune.data.tokens.shards import foreign_id, length_of
 
@@ -82,8 +82,7 @@ def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray],
 
 def _read(path: Path) -> Manifest:
     values = read_config(path)
-    if isinstance(version := values.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, and this shardtune reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_format(path, values, FORMAT_VERSION)
     try:
         return Manifest.model_validate(values)
     except ValidationError as error:

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from shardtune.configs.errors import UserError, first_line
-from shardtune.configs.files import read_config
+from shardtune.configs.files import read_config, refuse_newer_format
 from shardtune.data.features.shards import LABELS
 from shardtune.data.features.survey import Target, statistics_shape
 from shardtune.trainers.features.networks import BUILT_IN, Shape, import_function
@@ -165,8 +165,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     stored = read_config(path := folder / CONFIG)
     if stored.get("kind") != "feature model":
         raise UserError(f"{path.parent} is not a feature model. Give the folder model of a run on features.")
-    if isinstance(version := stored.get("format_version"), int) and version > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, and this version reads {FORMAT_VERSION}. Upgrade shardtune.")
+    refuse_newer_format(path, stored, FORMAT_VERSION)
     try:
         return ModelConfig.model_validate(stored)
     except ValidationError as error:
