@@ -8,6 +8,7 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import tiny  # noqa: E402
 
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(WANDB__DISABLE_MACHINE_INFO="true", WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9")
 os.environ.update(OMP_NUM_THREADS="1")  # tiny models gain nothing from threads, and ranks would fight over the cores
 os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1", TORCH_CPP_LOG_LEVEL="ERROR")
 

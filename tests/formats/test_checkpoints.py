@@ -17,15 +17,29 @@ HERE = Path(__file__).parent
 STORED = HERE / "checkpoints-1"
 
 
-@pytest.mark.multiprocess
-@pytest.mark.parametrize(("run", "stage"), [("tokens-zero3", "zero2"), ("features-zero2", "zero3")])
-def test_a_checkpoint_of_format_1_resumes(run, stage):
+def resume(run, setup=None, **flags):
     shutil.copytree(HERE, Path(), dirs_exist_ok=True)
-    resumed = train(resume=STORED / run / "step-000002", deepspeed=stage)
+    resumed = train(1, setup, resume=STORED / run / "step-000002", **flags)
     expected = json.loads((STORED / "expected.json").read_text())[run]
     assert {name: resumed.column(name) for name in expected} == {
         name: pytest.approx(losses, abs=1e-5) for name, losses in expected.items()
     }
+    return resumed
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize(
+    ("run", "stage"),
+    [
+        ("tokens-zero3", "zero2"),
+        ("features-zero2", "zero3"),
+        ("dialogue-zero3", "zero2"),
+        ("lora-zero2", "zero3"),
+        ("text-zero2", "zero2"),
+    ],
+)
+def test_a_checkpoint_of_format_1_resumes(run, stage):
+    assert "warning: This release" not in resume(run, deepspeed=stage).output
 
 
 def test_a_checkpoint_of_format_1_exports(shardtune):
