@@ -23,7 +23,7 @@ from shardtune.data.files import replacing_folder, write_json, writing
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-"""It is part of the fingerprint, so no version ever opens the entries of another."""
+"""It is part of an entry's name, so no version ever opens the entries of another."""
 MANIFEST = "manifest.json"
 LARGE_FILE_BYTES = 1 << 24
 SETTLED_SECONDS = 2
@@ -35,8 +35,11 @@ class Entry:
 
     folder: Path
     fingerprint: str
+    """Of what the entry was made from, whichever release made it. Checkpoints know their data by it."""
     facts: dict[str, Any]
     """What the builder returned: counts, mostly."""
+    versions: dict[str, int]
+    """Of the builder's code."""
 
     def __post_init__(self) -> None:
         with suppress(OSError):  # a cache may be read-only, or on a file system without locks
@@ -72,16 +75,23 @@ def cached(
     max_samples: int | None,
     key: Mapping[str, Any],
     build: Callable[[Path], dict[str, Any]],
+    **versions: int,
 ) -> Entry:
     """The entry for `key`, which must hold all that decides its content. `build` fills a folder if there is none.
+
+    `versions` are those of the code in `build`. A new one makes a new entry with the same fingerprint.
 
     Whoever takes the lock first builds. The others wait on a file lock, which has no time limit and dies with its
     holder, and not in a collective.
     """
-    described = json.dumps([FORMAT_VERSION, block_size, max_samples, key], sort_keys=True)
-    fingerprint = hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    def digest(layout: int, code: Mapping[str, int]) -> str:
+        described = json.dumps([layout, block_size, max_samples, {**key, **code}], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    fingerprint = digest(1, dict.fromkeys(versions, 1))  # as the first checkpoints have it
     name = re.sub(r"[^\w.-]+", "-", name)[:40]
-    folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{fingerprint}"
+    folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{digest(FORMAT_VERSION, versions)}"
 
     if (facts := facts_if_whole(folder)) is None:
         with writing(cache_dir), _waiting_for(build_lock(folder), folder):
@@ -90,9 +100,9 @@ def cached(
                     log.warning("The cache entry %s is damaged, and is built again.", folder)
                 facts = _build(folder, build)
                 log.info("Cache: built %s", folder)
-                return Entry(folder, fingerprint, facts)
+                return Entry(folder, fingerprint, facts, versions)
     log.info("Cache: reused %s", folder)
-    return Entry(folder, fingerprint, facts)
+    return Entry(folder, fingerprint, facts, versions)
 
 
 def build_lock(folder: Path) -> FileLock:

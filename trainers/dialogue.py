@@ -36,6 +36,7 @@ class DialogueTask(LanguageTask):
         prepared = prepare_dialogues(settings, self.template)
         self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.fingerprint
         self.cache_entry = prepared.entry  # held, so that `cache prune` spares it
+        self.data_versions = prepared.entry.versions
         if self.counts.highest_id >= self.vocab_size:
             raise UserError(
                 f"The tokenizer of {settings.model} gives the id {self.counts.highest_id}, but the model has only "

@@ -69,6 +69,7 @@ class Start:
         state = RunState(
             settings=settings.model_dump(mode="json"),
             fingerprint=plan.task.fingerprint,
+            data_versions=plan.task.data_versions,
             model_digest=model_digest(settings.model),
             origin=self.origin,
             wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
@@ -83,6 +84,11 @@ class Start:
         is_longer = differences.keys() <= LENGTH and state.total_steps >= self.earlier.total_steps
         if differences and not (is_longer and (self.is_named or state.total_steps == self.earlier.total_steps)):
             raise self._refusal(list(differences.values()), is_longer)
+        if any(self.earlier.data_versions.get(name, 1) != now for name, now in state.data_versions.items()):
+            log.warning(
+                "This release tokenises data otherwise than the one that began the run. The run goes on, but its "
+                "next steps may differ from those that it would have taken."
+            )
         return state
 
     def ended_at(self, state: RunState) -> Progress | None:

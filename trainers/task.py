@@ -29,6 +29,8 @@ class Task(ABC):
 
     def __init__(self, settings: TrainSettings) -> None:
         self.settings = settings
+        self.data_versions: dict[str, int] = {}
+        """Of the code that made examples of the files."""
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:

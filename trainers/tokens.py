@@ -44,6 +44,7 @@ class TokensTask(LanguageTask):
         cap = _VAL_TOKENS if settings.eval_steps is None else settings.eval_steps * settings.total_batch_size
         self.val = Windows(self.corpus.val, *shape, limit=cap // settings.max_length) if self.corpus.val else None
         self.fingerprint = self.corpus.fingerprint
+        self.data_versions = next((source.entry.versions for source in self.corpus.sources if source.entry), {})
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:

@@ -54,8 +54,8 @@ class Prepared:
 def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepared:
     data, val_data = _files_apart(settings)
     prompting = Prompting.of(settings)
+    # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
     key = {
-        "rendering": RENDERING_VERSION,
         "data": [content_digest(path, settings.cache_dir) for path in data],
         "val_data": [content_digest(path, settings.cache_dir) for path in val_data],
         "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
@@ -75,7 +75,8 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
         persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
         return {"counts": builder.counts.model_dump(), "persons": persons}
 
-    entry = cached(settings.cache_dir, data[0].stem, settings.max_length, settings.max_samples, key, build)
+    sizes = (settings.max_length, settings.max_samples)
+    entry = cached(settings.cache_dir, data[0].stem, *sizes, key, build, rendering=RENDERING_VERSION)
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
     prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
     return Prepared(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry)

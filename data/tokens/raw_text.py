@@ -39,11 +39,10 @@ def tokenise_once(
         return {"shards": [shard.file for shard in shards], "highest_id": highest, "dropped": encoder.dropped}
 
     key = {
-        "encoding": ENCODING_VERSION,
         "data": [[content_digest(file, settings.cache_dir), holds_records(file)] for file in files],
         "tokenizer": tokenizer_digest(tokenizer),
         "settings": settings.model_dump(include=set(TextSettings.__annotations__)),
     }
-    name = name_of_data(commonpath(files))
-    entry = cached(settings.cache_dir, name, settings.max_length, settings.max_samples, key, build)
+    name, sizes = name_of_data(commonpath(files)), (settings.max_length, settings.max_samples)
+    entry = cached(settings.cache_dir, name, *sizes, key, build, encoding=ENCODING_VERSION)
     return entry, [open_shard(entry.folder / file) for file in entry.facts["shards"]]

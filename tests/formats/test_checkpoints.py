@@ -42,6 +42,24 @@ def test_a_checkpoint_of_format_1_resumes(run, stage):
     assert "warning: This release" not in resume(run, deepspeed=stage).output
 
 
+def be_a_later_release():
+    from shardtune.data import cache
+    from shardtune.data.dialogue import preparation
+    from shardtune.data.tokens import raw_text
+
+    cache.FORMAT_VERSION += 1
+    preparation.RENDERING_VERSION += 1
+    raw_text.ENCODING_VERSION += 1
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize("run", ["dialogue-zero3", "text-zero2"])
+def test_new_versions_of_the_cache_and_of_rendering_refuse_no_run(run):
+    assert "warning: This release tokenises data otherwise" in resume(run, be_a_later_release).output
+    [entry] = Path("cache").glob("dataset_*")
+    assert json.loads((STORED / run / "step-000002/state.json").read_text())["fingerprint"] not in entry.name
+
+
 def test_a_checkpoint_of_format_1_exports(shardtune):
     assert shardtune("export", checkpoint=STORED / "tokens-zero3", output_dir="model").status == 0
     best = AutoModelForCausalLM.from_pretrained(STORED / "tokens-zero3/step-000002/best")

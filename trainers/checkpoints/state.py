@@ -39,6 +39,8 @@ class RunState(BaseModel):
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
     fingerprint: str
+    data_versions: dict[str, int] = {}
+    """Of the code that made examples of the files. One that is not listed is 1."""
     model_digest: str = ""
     """Of a model that is a folder."""
     origin: str = ""
