@@ -8,7 +8,7 @@ import tempfile
 import numpy as np
 
 from benchmarks.measure import print_table
-from benchmarks.peers.inputs import PERSONA_CHAT, TOKENIZER, qwen3_template
+from benchmarks.peers.inputs import PERSONA_CHAT, TOKENIZER, stock_template
 from benchmarks.peers.jobs import DIALOGUES
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.trees import Forest
@@ -34,8 +34,8 @@ def balance(examples, ranks):
 
 def main(cache):
     rows = []
-    for file, extractor in DIALOGUES.values():
-        flags = {"model": TOKENIZER, "chat_template": qwen3_template(), "enable_thinking": False, "val_ratio": 0}
+    for file, extractor, _ in map(DIALOGUES.get, ("expanded", "short", "continuation")):
+        flags = {"model": TOKENIZER, "chat_template": stock_template(), "enable_thinking": False, "val_ratio": 0}
         flags |= {"data": PERSONA_CHAT / file, "extractor": extractor, "cache_dir": cache}
         examples = open_task(TrainSettings.parse(flags)).train
         for ranks in (8, 64):

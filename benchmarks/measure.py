@@ -43,9 +43,12 @@ def run_measured(command: Sequence[object]) -> Usage:
     return Usage(time.perf_counter() - started, peak)
 
 
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     """As Markdown, under a line that describes the machine."""
     memory = psutil.virtual_memory().total / 2**30
-    print(f"\n{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)]
+    return "\n".join([f"\n{psutil.cpu_count()} {platform.machine()} cores, {memory:.0f} GiB\n", *lines])
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(table_text(header, rows))

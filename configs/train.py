@@ -124,10 +124,13 @@ class DurationSettings(Settings):
 class EngineSettings(Settings):
     """Engine"""
 
-    deepspeed: str = Field("zero2", description="zero2, zero3, zero2_offload, zero3_offload, or a JSON file.")
+    deepspeed: str = Field("zero2", description="zero1, zero2, zero3, zero2_offload, zero3_offload, or a JSON file.")
     precision: Precision = Field("auto", description="auto is bf16 on a GPU that has it, else fp32.")
     grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = Field(
-        "fp32", description="The type in which gradients are summed over micro-batches and ranks."
+        "fp32", description="The type in which gradients are summed over micro-batches."
+    )
+    tf32: BoolOrAuto = Field(
+        None, description="Let a GPU's tensor cores compute fp32 with 10 bits. Default: auto, for convolutions only."
     )
     activation_checkpointing: bool = Field(False, description="Recompute activations, to save device memory.")
     compile: BoolOrAuto = Field(

@@ -4,6 +4,7 @@ A file may state what flags state too: batch sizes, precision, the optimiser, th
 that flag, so the settings stay the one source of truth, and the engine's config is written from them.
 """
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.files import read_config
 from shardtune.configs.train import EvalSettings, TrainSettings
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=TrainSettings)
 
@@ -34,15 +37,14 @@ _REPLACED_BY_SETTINGS = ("optimizer", "scheduler", "train_batch_size", "checkpoi
 
 def read_zero_config(name: str) -> dict[str, Any]:
     """The preset or file `name`, with each "auto" replaced by the preset's value or left to the settings."""
-    path = PRESETS.get(name, Path(name).expanduser())
-    if not path.is_file():
-        raise UserError(
-            f"--deepspeed {name} is neither a file nor a preset ({', '.join(PRESETS)}).{suggestion(name, PRESETS)}"
-        )
+    path = _locate(name)
     config = read_config(path)
-    stage = _lookup(config, "zero_optimization.stage")
-    if stage not in (2, 3):
-        raise UserError(f"{path}: zero_optimization.stage is {stage}; it must be 2 or 3.")
+    zero, stage = config.get("zero_optimization") or {}, _lookup(config, "zero_optimization.stage") or 1
+    if not isinstance(zero, dict):
+        raise UserError(f'{path}: zero_optimization must be an object, such as {{"stage": 2}}.')
+    if stage not in (1, 2, 3):
+        raise UserError(f"{path}: zero_optimization.stage is {stage}; it must be 0, 1, 2 or 3.")
+    config["zero_optimization"] = zero | {"stage": stage}
     if "nvme" in (_lookup(config, f"zero_optimization.offload_{part}.device") for part in ("optimizer", "param")):
         raise UserError(f'{path}: offloading to NVMe is not supported, as it could not be resumed. Write "cpu".')
     return _resolve_auto(config, read_config(PRESETS[f"zero{int(stage)}"]))
@@ -56,6 +58,11 @@ def adopt_zero_config(settings: S, example_size: int = 1) -> S:
     config = read_zero_config(settings.deepspeed)
     if isinstance(settings, EvalSettings):  # what it says of batches and updates is about training
         config = {key: config[key] for key in ("bf16", "fp16") if key in config}
+    elif not _lookup(read_config(_locate(settings.deepspeed)), "zero_optimization.stage"):
+        log.info(
+            "%s asks for no ZeRO stage, and runs as ZeRO-1: the same update and traffic, in less memory.",
+            settings.deepspeed,
+        )
     stated = _stated_settings(config, settings.deepspeed)
     if examples := config.get("train_batch_size"):
         stated["train_batch_size"] = ("total_batch_size", examples * example_size)
@@ -77,9 +84,14 @@ def adopt_zero_config(settings: S, example_size: int = 1) -> S:
     return settings
 
 
-def engine_config(settings: TrainSettings, accumulation_steps: int) -> dict[str, Any]:
+def engine_config(settings: TrainSettings, accumulation_steps: int, world_size: int = 1) -> dict[str, Any]:
     """The config for `deepspeed.initialize`. The settings' precision must have been resolved."""
     config = read_zero_config(settings.deepspeed)
+    zero = config["zero_optimization"]
+    if zero["stage"] < 3 and world_size > 1:  # each gradient goes to its owner, and not to every rank: half the bytes
+        zero.setdefault("use_multi_rank_bucket_allreduce", False)
+    if zero["stage"] == 1:  # it reduces when the loop ends the step, with no backward pass left to overlap
+        zero["overlap_comm"] = False
     return {key: value for key, value in config.items() if key not in _REPLACED_BY_SETTINGS} | {
         "train_micro_batch_size_per_gpu": settings.batch_size,
         "gradient_accumulation_steps": accumulation_steps,
@@ -89,11 +101,18 @@ def engine_config(settings: TrainSettings, accumulation_steps: int) -> dict[str,
         "bf16": config.get("bf16", {}) | {"enabled": settings.precision == "bf16"},
         "fp16": config.get("fp16", {}) | {"enabled": settings.precision == "fp16"},
         "data_types": config.get("data_types", {}) | {"grad_accum_dtype": settings.grad_accum_dtype},
-        # Without this, gradients are summed in fp32 over micro-batches but in 16 bits over ranks.
-        "communication_data_type": config.get("communication_data_type", settings.grad_accum_dtype),
         # Offloading would otherwise insist on an optimiser that has to be compiled.
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def _locate(name: str) -> Path:
+    path = PRESETS.get(name, Path(name).expanduser())
+    if not path.is_file():
+        raise UserError(
+            f"--deepspeed {name} is neither a file nor a preset ({', '.join(PRESETS)}).{suggestion(name, PRESETS)}"
+        )
+    return path
 
 
 def _stated_settings(config: Mapping[str, Any], source: str) -> dict[str, tuple[str, Any]]:

@@ -91,7 +91,9 @@ def cached(
 
     fingerprint = digest(1, dict.fromkeys(versions, 1))  # as the first checkpoints have it
     name = re.sub(r"[^\w.-]+", "-", name)[:40]
-    folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{digest(FORMAT_VERSION, versions)}"
+    folder = (
+        cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{digest(FORMAT_VERSION, versions)}"
+    )
 
     if (facts := facts_if_whole(folder)) is None:
         with writing(cache_dir), _waiting_for(build_lock(folder), folder):

@@ -7,15 +7,10 @@ from pathlib import Path
 import psutil
 import torch
 
-# The controller as /proc/self/cgroup names it -> its folder, and the names of its limit, its use and its file cache.
+# The controller as /proc/self/cgroup names it -> the names of its limit, its use and its file cache.
 _CGROUP_VERSIONS = {
-    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 }
 
 
@@ -34,17 +29,22 @@ def free_on_device(device: torch.device) -> int | None:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def _free_in_cgroups(root: Path) -> Iterator[int]:
-    """A limit may be set on the process's own group or on any above it, as Slurm and Kubernetes do."""
+def cgroups(root: Path) -> Iterator[tuple[str, Path]]:
+    """The controllers' names, empty under version 2, and a folder, for the process's own groups and all above them.
+    Slurm and Kubernetes set their limits on any of these."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controller, group = line.split(":", 2)
+        _, controllers, group = line.split(":", 2)
+        own = Path(group.lstrip("/"))
+        yield from ((controllers, root / "sys/fs/cgroup" / controllers / level) for level in (own, *own.parents))
+
+
+def _free_in_cgroups(root: Path) -> Iterator[int]:
+    for controller, folder in cgroups(root):
         if controller not in _CGROUP_VERSIONS:
             continue
-        mount, limit, used, caches = _CGROUP_VERSIONS[controller]
-        own = Path(group.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / mount / level for level in (own, *own.parents)):
-            with suppress(OSError, ValueError):  # no such group in this namespace, or the limit is "max"
-                figures = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                reclaimable = sum(int(figures.get(name, 0)) for name in caches)
-                yield int((folder / limit).read_text()) - int((folder / used).read_text()) + reclaimable
+        limit, used, caches = _CGROUP_VERSIONS[controller]
+        with suppress(OSError, ValueError):  # no such group in this namespace, or the limit is "max"
+            figures = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            reclaimable = sum(int(figures.get(name, 0)) for name in caches)
+            yield int((folder / limit).read_text()) - int((folder / used).read_text()) + reclaimable

@@ -6,6 +6,7 @@ from pathlib import Path
 from shardtune.configs.base import Settings
 from shardtune.configs.cache import CacheCommandSettings
 from shardtune.configs.chat import ChatSettings
+from shardtune.configs.check import CheckSettings
 from shardtune.configs.features import PredictSettings, ShardSettings
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
@@ -28,6 +29,7 @@ declarations. Some defaults depend on the task:
 """
 COMMANDS: dict[str, type[Settings]] = {
     "train": TrainSettings,
+    "check": CheckSettings,
     "plan": PlanSettings,
     "preview": PreviewSettings,
     "eval": EvalSettings,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 COMMANDS = {
     "train": "train a model, under torchrun or alone as one rank",
+    "check": "prove that this machine can train, in under 3 minutes",
     "plan": "show what a run would do, without loading weights",
     "preview": "show samples with the trained tokens marked",
     "prepare": "tokenise text into token shards",

@@ -6,10 +6,12 @@ the names below.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.engine import ZERO_OPTIMIZATION
 from torch import Tensor
 
 from shardtune.trainers.checkpoints.partitions import Piece
@@ -25,6 +27,18 @@ def skip_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
+@contextmanager
+def always_zero_optimizer() -> Iterator[None]:
+    """For `deepspeed.initialize`. Under stage 1, with bf16 summed in fp32, it would choose an optimiser that
+    all-reduces in fp32, takes no notice of gradients that are not finite, and saves another layout."""
+    choose = deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
+    deepspeed.DeepSpeedEngine._do_optimizer_sanity_check = lambda engine, optimizer: ZERO_OPTIMIZATION
+    try:
+        yield
+    finally:
+        deepspeed.DeepSpeedEngine._do_optimizer_sanity_check = choose
+
+
 def master_weights(engine: Any) -> list[Tensor]:
     """This rank's flat fp32 buffers, in the order in which `save_checkpoint` writes them."""
     zero = engine.optimizer
@@ -33,10 +47,10 @@ def master_weights(engine: Any) -> list[Tensor]:
 
 def own_pieces(engine: Any) -> list[Piece]:
     """What lies where in `master_weights`."""
-    return list(_stage_3_pieces(engine) if _is_stage_3(engine) else _stage_2_pieces(engine))
+    return list(_stage_3_pieces(engine) if _is_stage_3(engine) else _stage_1_and_2_pieces(engine))
 
 
-def _stage_2_pieces(engine: Any) -> Iterator[Piece]:
+def _stage_1_and_2_pieces(engine: Any) -> Iterator[Piece]:
     """A group's parameters are laid end to end, and the whole is cut into one stretch per rank.
 
     DeepSpeed's own map of this, `_hp_mapping`, is wrong when `round_robin_gradients` has reordered them.

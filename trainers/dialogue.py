@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_text
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.batches import DialogueExamples, Packing
+from shardtune.data.dialogue.batches import DialogueExamples, Packing, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
+from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.template import PLAIN_TEMPLATE, ChatTemplate
-from shardtune.data.load_modes import place
+from shardtune.data.dialogue.trees import Forest
+from shardtune.data.examples import Batch
+from shardtune.data.load_modes import Mode, place
+from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.lm.compile_probe import descending
 from shardtune.trainers.lm.probe import choose_tree_attention
 from shardtune.trainers.lm.task import LanguageTask
 from shardtune.trainers.ranks import Ranks
@@ -24,6 +31,7 @@ _SAMPLES_TO_MEASURE = 20_000
 
 class DialogueTask(LanguageTask):
     unit = "samples"
+    varying_shapes = True
     train: DialogueExamples
     val: DialogueExamples | None
 
@@ -129,20 +137,36 @@ class DialogueTask(LanguageTask):
                     "target": whole[len(prompt) :],
                 }
 
-    def check_model(self, ranks: Ranks) -> None:
-        super().check_model(ranks)
-        if obstacle := choose_tree_attention(self.model, self.settings, ranks):
-            log.warning("Training on padded batches, without packing or shared prefixes: %s.", obstacle)
+    def check_model(self, ranks: Ranks) -> FastPaths:
+        paths = choose_tree_attention(self.model, self.settings, super().check_model(ranks), ranks)
+        if not paths.trees:
             for examples in filter(None, (self.train, self.val)):
                 examples.packing = "rows"
+        return paths
+
+    def probe_batches(self, ranks: Ranks) -> list[Batch]:
+        rows, length = self.settings.batch_size, self.settings.max_length
+        rng = np.random.default_rng(0)
+
+        def samples(*lengths: int) -> list[Sample]:
+            return [Sample(rng.integers(self.vocab_size, size=each, dtype=np.int32), 1) for each in lengths]
+
+        if self.train.packing == "rows":
+            counts = dict.fromkeys([rows, 1])
+            return [padded_rows(samples(*[size] * count)) for count in counts for size in descending(length)]
+        # No step has more tokens than its samples one by one.
+        longest = int(self.train.samples.table["length"].max())
+        sizes = descending(min(rows * length, self.settings.total_batch_size * longest))
+        lengths = ([min(longest, size - start) for start in range(0, size, longest)] for size in sizes)
+        return [Forest.of(samples(*each), share_prefixes=False).batch() for each in lengths]
 
     def describe_model(self, folder: Path) -> None:
         super().describe_model(folder)
         self.prompting.save(folder)
 
-    def place_data(self, ranks: Ranks) -> None:
+    def place_data(self, ranks: Ranks) -> Mode:
         ids = [examples.samples.ids for examples in (self.train, self.val) if examples]
-        place(ids, self.settings.load_mode, ranks, host_work="prefix trees are built on the host")
+        return place(ids, self.settings.load_mode, ranks, host_work="prefix trees are built on the host")
 
     def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations

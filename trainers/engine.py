@@ -22,12 +22,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Batch, Share
-from shardtune.trainers.deepspeed_private import skip_shared_memory_op
+from shardtune.trainers.deepspeed_private import always_zero_optimizer, skip_shared_memory_op
+from shardtune.trainers.offload import cores_of_rank, pin_exact_sizes, using_threads
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.weights import expert_blocks, full_shape
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,15 @@ class Engine:
     def __init__(self, plan: Plan, ranks: Ranks, trains: bool = True) -> None:
         self.ranks, self.uses_lora = ranks, plan.settings.use_lora
         settings, config = plan.settings, plan.engine_config
-        if not trains and config["zero_optimization"]["stage"] == 2:  # all that it partitions belongs to training
+        if not trains and config["zero_optimization"]["stage"] < 3:  # all that it partitions belongs to training
             config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}
-        dtype = _DTYPES[settings.precision]
+        dtype = DTYPES[settings.precision]
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise UserError(f"--precision {settings.precision} is not supported on this device. Leave it at auto.")
         if ranks.device.type == "cpu":
             skip_shared_memory_op()
+        if offloads := bool(plan.estimate.memory.offloaded):
+            pin_exact_sizes()
 
         with redirect_stdout(sys.stderr if settings.verbose else io.StringIO()):  # DeepSpeed prints as it starts
             deepspeed.init_distributed(dist.get_backend())
@@ -60,9 +63,12 @@ class Engine:
             with _partitioned_loading(config):
                 self.module = plan.task.load_model(dtype)
             _keep_experts_together(self.module)
-            self.deepspeed, *_ = deepspeed.initialize(
-                model=self.module, optimizer=_adamw(self.module, settings) if trains else None, config=deepcopy(config)
-            )
+            optimizer = _adamw(self.module, settings) if trains else None
+            with always_zero_optimizer():
+                self.deepspeed, *_ = deepspeed.initialize(
+                    model=self.module, optimizer=optimizer, config=deepcopy(config)
+                )
+        self.optimizer_threads = cores_of_rank(ranks) if offloads else torch.get_num_threads()
         torch.manual_seed(settings.seed + 1 + ranks.rank)  # dropout differs between ranks
         # ZeRO communicates in a group of its own, which does not inherit the default group's limit.
         groups: list[Any] = [dist.group.WORLD, self.deepspeed.data_parallel_group]
@@ -80,7 +86,8 @@ class Engine:
             total += loss.detach()
         for group in self.deepspeed.optimizer.param_groups:
             group["lr"] = learning_rate
-        self.deepspeed.step()
+        with using_threads(self.optimizer_threads):  # torchrun leaves each rank one
+            self.deepspeed.step()
 
         applied = self.deepspeed.was_step_applied()
         grad_norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.inf

@@ -1,5 +1,6 @@
 """Will it fit, and how long will it take? Computed, not measured, for the chosen engine and for each preset."""
 
+import math
 from bisect import bisect_left
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -8,10 +9,10 @@ from typing import Any
 
 from shardtune.configs.devices import GIB, Device
 from shardtune.configs.train import TrainSettings
-from shardtune.configs.zero import read_zero_config
-from shardtune.trainers.footprint import Footprint, Memory, bytes_of, checkpoint_bytes, memory_of
+from shardtune.configs.zero import engine_config
+from shardtune.trainers.footprint import Footprint, Memory, bytes_of, checkpoint_bytes, memory_of, sent_bytes
 
-_FASTEST_FIRST = ("zero2", "zero3", "zero2_offload", "zero3_offload")
+_PRESETS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 _USABLE = 0.9
 """Of a device's memory. The rest goes to its context, to NCCL and to fragmentation."""
 _PROCESS_BYTES = GIB // 2
@@ -23,6 +24,8 @@ _SHARE_OF_PEAK = {"gpu": 0.35, "cpu": 0.5}
 _SHARE_OF_LINK = 0.6
 _NETWORK_BYTES_PER_SECOND = 200e9
 """Of a node."""
+_FLOPS_A_PARAMETER_AND_MICRO_BATCH = 1500
+"""However few its tokens, a micro-batch reads every weight and adds to every gradient. That takes as long as these."""
 _HOST_LINK_BYTES_PER_SECOND = 20e9
 _HOST_UPDATES_PER_SECOND = 0.5e9
 
@@ -32,8 +35,10 @@ class Work:
     """A full step, and how many such steps the run comes to."""
 
     flops: float
-    micro_batches: int
-    steps: float
+    rows: float
+    """On each rank, in units of --batch_size."""
+    steps: float | None
+    """None where there is no data."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,23 @@ class Estimate:
     model: Footprint
     device: Device
     world_size: int
-    work: Work | None = None
+    work: Work
 
     @cached_property
+    def config(self) -> dict[str, Any]:
+        return engine_config(self.settings, self.micro_batches, self.world_size)
+
+    @property
     def zero(self) -> dict[str, Any]:
-        return dict(read_zero_config(self.settings.deepspeed)["zero_optimization"])
+        return dict(self.config["zero_optimization"])
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.work.rows / self.settings.batch_size)
+
+    @property
+    def sent_bytes(self) -> int:
+        return sent_bytes(self.model, self.settings, self.config, self.world_size, self.micro_batches)
 
     @cached_property
     def memory(self) -> Memory:
@@ -67,23 +84,30 @@ class Estimate:
 
     @property
     def seconds(self) -> float | None:
-        """Of the training steps alone. Communication is not taken to overlap with computing."""
-        if self.work is None:
-            return None
-        settings, model, ranks = self.settings, self.model, self.world_size
-        weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
-        rate = self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if self.device.is_cpu else "gpu"]
-        rate /= 15 if weight == 4 and not self.device.is_cpu else 1  # fp32 does not run on tensor cores
-        seconds = self.work.flops * (4 / 3 if settings.activation_checkpointing else 1) / (rate * ranks)
+        """Of the training steps alone."""
+        return None if self.work.steps is None else self.step_seconds * self.work.steps
 
-        sent = model.trained * summed * self.work.micro_batches
-        sent += model.parameters * weight * (2 * self.work.micro_batches if self.zero["stage"] == 3 else 1)
+    @property
+    def step_seconds(self) -> float:
+        """Communication is not taken to overlap with computing."""
+        settings, model, ranks = self.settings, self.model, self.world_size
+        weight = bytes_of(settings.precision)
+        rate = self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if self.device.is_cpu else "gpu"]
+        seconds = (
+            self.micro_batches * model.parameters * _FLOPS_A_PARAMETER_AND_MICRO_BATCH / rate * (not self.device.is_cpu)
+        )
+        if weight == 4 and not self.device.is_cpu:  # fp32 runs on tensor cores only as TF32
+            rate /= 2 if settings.tf32 else 15
+        seconds += self.work.flops * (4 / 3 if settings.activation_checkpointing else 1) / (rate * ranks)
+
         link = self.device.link_gb_per_second * 1e9
         link = min(link, _NETWORK_BYTES_PER_SECOND) if ranks > _GPUS_PER_NODE else link
-        seconds += sent * (ranks - 1) / ranks / (link * _SHARE_OF_LINK)
+        seconds += self.sent_bytes / (link * _SHARE_OF_LINK)
         if self.memory.offloaded:
-            seconds += (sent / _HOST_LINK_BYTES_PER_SECOND + model.trained / _HOST_UPDATES_PER_SECOND) / ranks
-        return seconds * self.work.steps
+            moved = model.trained * bytes_of(settings.grad_accum_dtype) * self.micro_batches
+            moved += model.parameters * weight * (2 * self.micro_batches if self.zero["stage"] == 3 else 1)
+            seconds += (moved / _HOST_LINK_BYTES_PER_SECOND + model.trained / _HOST_UPDATES_PER_SECOND) / ranks
+        return seconds
 
     def but(self, **changes: Any) -> "Estimate":
         return Estimate(self.settings.model_copy(update=changes), self.model, self.device, self.world_size, self.work)
@@ -93,14 +117,21 @@ class Estimate:
         return max(1, bisect_left(range(1, most + 1), True, key=lambda size: not self.but(batch_size=size).fits))
 
     def recommended(self) -> dict[str, Any] | None:
-        """The flags of the fastest way that fits. Recomputing costs less than offloading."""
-        for presets in (_FASTEST_FIRST[:2], _FASTEST_FIRST[2:]):
-            for recomputes in (self.settings.activation_checkpointing, True):
-                for preset in presets:
-                    flags = {"deepspeed": preset, "activation_checkpointing": recomputes}
-                    if (other := self.but(**flags)).but(batch_size=1).fits:
-                        return flags | {"batch_size": other.largest_batch_size(self.settings.batch_size)}
-        return None
+        """The flags of the fastest way that fits. Of two that are as fast, the lower stage is taken if it is not 1."""
+        ways = (
+            self.but(deepspeed=preset, activation_checkpointing=recomputes)._with_fewest_micro_batches()
+            for preset in sorted(_PRESETS, key=lambda preset: preset == "zero1")
+            for recomputes in (False, True)
+        )
+        best = min((way for way in ways if way.fits), key=lambda way: way.step_seconds, default=None)
+        return best and best.settings.model_dump(include={"deepspeed", "activation_checkpointing", "batch_size"})
+
+    def _with_fewest_micro_batches(self) -> "Estimate":
+        """The batch size that was asked for is kept if no other is better."""
+        count = self.but(batch_size=self.largest_batch_size(math.ceil(self.work.rows))).micro_batches
+        if self.fits and self.micro_batches <= count:
+            return self
+        return self.but(batch_size=math.ceil(self.work.rows / count))
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -123,12 +154,15 @@ class Estimate:
             "fits",
             "host",
             "checkpoint",
+            "sent",
         ]
         table = [[*header, "time"]]
         for name, each in self._alternatives().items():
             row, memory = each._row(), each.memory
             parts = (memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.logits, memory.peak)
-            sizes = [f"{size / GIB:.1f}" for size in (*parts, row["host_bytes"], row["checkpoint_bytes"])]
+            sizes = [
+                f"{size / GIB:.1f}" for size in (*parts, row["host_bytes"], row["checkpoint_bytes"], each.sent_bytes)
+            ]
             time = "-" if each.seconds is None else str(timedelta(seconds=round(each.seconds)))
             mark = "*" if name == self.settings.deepspeed else " "
             table.append([f"{mark} {name}", *sizes[:6], "yes" if each.fits else "no", *sizes[6:], time])
@@ -136,13 +170,13 @@ class Estimate:
         trained = f", {self.model.trained:,} of them trained" * (self.model.trained != self.model.parameters)
         return [
             f"Size: {self.model.parameters:,} parameters{trained}. Computed for {self.world_size} x {self.device.name} "
-            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB (host: of a node):",
+            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB (host: of a node; sent: by a rank in a step):",
             *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
             f"Recommended: {self._advice()}",
         ]
 
     def _alternatives(self) -> dict[str, "Estimate"]:
-        return {name: self.but(deepspeed=name) for name in (*_FASTEST_FIRST, self.settings.deepspeed)}
+        return {name: self.but(deepspeed=name) for name in (*_PRESETS, self.settings.deepspeed)}
 
     def _row(self) -> dict[str, Any]:
         return {
@@ -151,6 +185,7 @@ class Estimate:
             "fits": self.fits,
             "host_bytes": self.host_bytes,
             "checkpoint_bytes": checkpoint_bytes(self.model, self.settings, self.zero["stage"]),
+            "sent_bytes": self.sent_bytes,
             "seconds": self.seconds,
         }
 
@@ -158,4 +193,5 @@ class Estimate:
         if (flags := self.recommended()) is None:
             return "as no preset fits, more GPUs, a lower --max_length or --use_lora"
         recomputes = " --activation_checkpointing" * flags["activation_checkpointing"]
+        recomputes = recomputes or " --activation_checkpointing false" * self.settings.activation_checkpointing
         return f"--deepspeed {flags['deepspeed']} --batch_size {flags['batch_size']}{recomputes}"

@@ -11,6 +11,7 @@ from shardtune.data.dialogue import prompting
 from shardtune.data.examples import Examples, Share
 from shardtune.data.files import writing
 from shardtune.data.progress import progress
+from shardtune.trainers.backends import backends_for
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.failures import explaining_memory
 from shardtune.trainers.feed import feed
@@ -43,7 +44,7 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
         examples = plan.task.val or plan.task.train
         for line in plan.data_lines:
             log.info(line)
-        with explaining_memory(plan.settings):
+        with explaining_memory(plan.settings), backends_for(plan.settings):
             engine = Engine(plan, ranks, trains=False)
             with engine.inference(), progress("scoring", " samples", total=len(examples)) as bar:
                 plan.task.check_model(ranks)

@@ -96,6 +96,7 @@ def explaining_memory(settings: TrainSettings) -> Iterator[None]:
         helps = {
             f"a --batch_size below {settings.batch_size}": settings.batch_size > 1,
             "--activation_checkpointing": not settings.activation_checkpointing,
+            "--deepspeed zero2": settings.deepspeed == "zero1",
             "--deepspeed zero3": not settings.deepspeed.startswith("zero3"),
             "--deepspeed zero3_offload": settings.deepspeed != "zero3_offload",
             "--load_mode disk": settings.load_mode in ("auto", "gpu"),

@@ -22,6 +22,8 @@ class Footprint:
     """Of a row."""
     most_logit_bytes: int = 0
     """Of one chunk, which is all that exists at a time."""
+    head_gradient_bytes: int = 0
+    """Of the copy in fp32 in which the chunks' gradients are summed."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,24 @@ def bytes_of(dtype: str) -> int:
 
 
 def checkpoint_bytes(model: Footprint, settings: TrainSettings, stage: int) -> int:
-    """The weight and Adam's two moments in fp32. ZeRO-2 writes the model's own copy as well."""
-    return model.trained * (12 + bytes_of(settings.precision) * (stage == 2))
+    """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well."""
+    return model.trained * (12 + bytes_of(settings.precision) * (stage < 3))
+
+
+def sent_bytes(
+    model: Footprint, settings: TrainSettings, config: dict[str, Any], world_size: int, micro_batches: int
+) -> int:
+    """What a rank sends in a step, with collectives that pass their parts round a ring. `config` is the engine's."""
+    zero, weight = config["zero_optimization"], bytes_of(settings.precision)
+    gradients = model.trained * bytes_of(config.get("communication_data_type", settings.precision))
+    if not zero.get("reduce_scatter", True) or (zero["stage"] < 3 and zero.get("use_multi_rank_bucket_allreduce")):
+        gradients *= 2  # an all-reduce
+    if zero["stage"] < 3:
+        sent = gradients * (micro_batches if zero["stage"] == 2 else 1) + model.trained * weight
+    else:  # the last layers' weights are needed again so soon that they are kept for the backward pass
+        kept = min(model.parameters, zero.get("stage3_max_reuse_distance", 10**9) // 2)
+        sent = micro_batches * (gradients + (2 * model.parameters - kept) * weight)
+    return int(sent * (world_size - 1) // world_size)
 
 
 def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], world_size: int) -> Memory:
@@ -61,7 +79,7 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     in_flight = (min(model.trained, model.largest_module) + bucket) * weight
     offloaded = 0
 
-    if zero["stage"] == 2:
+    if zero["stage"] < 3:
         weights, gradients, update = model.parameters * weight, own * summed, own * 4
     else:
         gathered = model.largest_module + zero.get("stage3_prefetch_bucket_size", 50_000_000)
@@ -76,9 +94,11 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     if offloads["optimizer"]:
         offloaded += optimizer + own * (summed + 4)
         optimizer = update = 0
-        gradients = own * summed if zero["stage"] == 2 and summed > weight else 0  # it sums in fp32 on the device
+        gradients = own * summed if zero["stage"] < 3 and summed > weight else 0  # it sums in fp32 on the device
+    if zero["stage"] == 1:  # each rank sums all gradients until the step ends
+        gradients += model.trained * summed
 
     per_row = model.recomputed_activation_bytes if settings.activation_checkpointing else model.activation_bytes
-    logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes)
-    scratch = max(update, bucket * summed + own * weight * (zero["stage"] == 2))
+    logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes) + model.head_gradient_bytes
+    scratch = max(update, bucket * summed + own * weight * (zero["stage"] < 3))
     return Memory(weights, gradients + in_flight, optimizer, settings.batch_size * per_row, logits, scratch, offloaded)

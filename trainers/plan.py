@@ -11,11 +11,12 @@ from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
+from shardtune.data.examples import Share
 from shardtune.data.sources import expand
 from shardtune.trainers.dialogue import DialogueTask
 from shardtune.trainers.estimate import Estimate, Work
 from shardtune.trainers.features.task import FeaturesTask
-from shardtune.trainers.hardware import device_at_hand
+from shardtune.trainers.hardware import device_at_hand, has_bf16
 from shardtune.trainers.lm.loading import empty_model, load_config
 from shardtune.trainers.lm.sizes import Sizes
 from shardtune.trainers.lm.task import LanguageTask
@@ -90,7 +91,7 @@ def make_plan(
     settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
 
     task = kind(settings)
-    estimate = Estimate(settings, task.footprint(), device, world_size)
+    estimate = Estimate(settings, task.footprint(), device, world_size, Work(0, 1, None))  # memory needs no work
     if settings.auto_batch_size:
         size = estimate.largest_batch_size(-(-batching.examples_per_step // world_size))
         settings, batching = (
@@ -109,16 +110,21 @@ def make_plan(
         )
     settings = settings.with_values(max_epochs=schedule.max_epochs, warmup_steps=schedule.warmup_steps)
     estimate = replace(estimate, settings=settings, work=_work(task, schedule, world_size))
-    config = engine_config(settings, batching.accumulation_steps)
+    config = engine_config(settings, batching.accumulation_steps, world_size)
     return Plan(settings, task, batching, schedule, estimate, config, *task.report(world_size))
 
 
 def estimate_without_data(settings: TrainSettings, world_size: int, device: Device) -> Estimate:
-    """The memory of a language model, which its config alone decides."""
+    """The memory of a language model, which its config alone decides. Each sample is taken to be of full length."""
     settings = adopt_zero_config(LanguageTask.with_defaults(settings))
     settings = settings.with_values(precision=_precision(settings.precision, device))
     lm = empty_model(load_config(settings.model, settings.trust_remote_code), settings.trust_remote_code)
-    estimate = Estimate(settings, Sizes(lm, settings).footprint(), device, world_size)
+    sizes, length = Sizes(lm, settings), settings.max_length
+    is_tokens = settings.task == "tokens"
+    rows = TokensTask.with_defaults(settings).total_batch_size // length if is_tokens else settings.total_batch_size
+    step = Share([], rows * length, rows, rows * length, rows * length * (length + 1) // 2)
+    work = Work(sizes.flops(step), max(rows / world_size, 1), None)
+    estimate = Estimate(settings, sizes.footprint(), device, world_size, work)
     return estimate.but(batch_size=estimate.largest_batch_size(1024)) if settings.auto_batch_size else estimate
 
 
@@ -127,7 +133,8 @@ def _work(task: Task, schedule: Schedule, world_size: int) -> Work:
     share = task.train.share(1, schedule.step(1).positions, 0, world_size)
     last = schedule.step(schedule.total_steps)
     examples = (last.epoch - 1) * len(task.train) + last.positions.stop
-    return Work(task.flops(share), len(share.batches), examples / len(schedule.step(1).positions))
+    rows = share.tokens / task.settings.max_length if isinstance(task, LanguageTask) else share.samples
+    return Work(task.flops(share), rows / world_size, examples / len(schedule.step(1).positions))
 
 
 def open_task(settings: TrainSettings) -> Task:
@@ -159,5 +166,5 @@ def _settle(settings: TrainSettings, device: Device) -> tuple[type[Task], TrainS
 def _precision(asked: Precision, device: Device) -> Precision:
     if asked != "auto":
         return asked
-    is_old = not find_gpu(device.name) and not device.is_cpu and torch.cuda.get_device_capability()[0] < 8
+    is_old = not find_gpu(device.name) and not device.is_cpu and not has_bf16(torch.device("cuda"))
     return "fp32" if device.is_cpu or is_old else "bf16"

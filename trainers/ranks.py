@@ -1,6 +1,7 @@
 """The processes of a job, and the few things that they agree on outside DeepSpeed."""
 
 import atexit
+import itertools
 import os
 import secrets
 import time
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # One node may still be tokenising or downloading when the others are ready.
 _START_UP_LIMIT = timedelta(hours=24)
+_CHECK_INS = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Ranks:
         if dist.is_initialized():
             yield
             return
-        store, backend = self._store(), dist.get_default_backend_for_device(self.device)
+        store, backend = self.open_store(), dist.get_default_backend_for_device(self.device)
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_START_UP_LIMIT
         )
@@ -66,7 +68,8 @@ class Ranks:
         # closed, as that could wait for a rank that has gone.
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
-    def _store(self) -> Store:
+    def open_store(self) -> Store:
+        """The job's, under a name of this attempt's own. All ranks call it."""
         if self.world_size == 1:
             return HashStore()
         store, *_ = next(rendezvous("env://", timeout=_START_UP_LIMIT))
@@ -100,6 +103,23 @@ class Ranks:
 
     def wait_for_all(self) -> None:
         self.highest(0)
+
+    def check_in(self) -> Callable[[float], bool]:
+        """Note that this rank has come here, and give a way to wait so many seconds for all to.
+
+        It goes through the job's store, so it is safe while others may be in any collective. All ranks call it.
+        """
+        group: Any = dist.group.WORLD
+        store, key = group.get_group_store(), f"shardtune/check-in/{next(_CHECK_INS)}"
+        store.add(key, 1)
+
+        def all_are_here(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while (is_short := store.add(key, 0) < self.world_size) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return not is_short
+
+        return all_are_here
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""

@@ -16,6 +16,7 @@ from shardtune.configs.tokens import TokenSettings
 from shardtune.configs.train import LoraSettings, TrainSettings
 from shardtune.data.files import writing
 from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.run_folder import RunFolder
 
@@ -30,7 +31,7 @@ _CHARTS = {
 }
 
 
-def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool) -> None:
+def write_report(plan: Plan, paths: FastPaths, state: RunState, folder: RunFolder, has_ended: bool) -> None:
     rows, generations = _lines(folder.metrics), _lines(folder.generations)
     best, unused = state.progress.best_step, _unused(plan.settings)
     charts = {title: _chart(rows, names, best) for title, names in _CHARTS.items()}
@@ -46,6 +47,7 @@ def write_report(plan: Plan, state: RunState, folder: RunFolder, has_ended: bool
         minutes=sum(row.get("train/step_seconds", 0) for row in rows) / 60,
         charts={title: chart for title, chart in charts.items() if chart},
         data_lines=plan.data_lines,
+        paths=paths.rows(),
         generations=[each for each in generations if each["step"] in shown_steps],
     )
     with writing(folder.report):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
 from shardtune.trainers import torchrun
+from shardtune.trainers.backends import backends_for
 from shardtune.trainers.checkpoints.keeper import Keeper
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
@@ -42,7 +43,7 @@ def run_training(settings: TrainSettings) -> Path:
         for line in plan.lines():
             log.info(line)
         start.announce()
-        with explaining_memory(plan.settings):
+        with explaining_memory(plan.settings), backends_for(plan.settings):
             interruption = _train(settings, plan, start, state, ranks)
     if interruption:
         raise interruption
@@ -67,11 +68,12 @@ def _train(settings: TrainSettings, plan: Plan, start: Start, state: RunState, r
     folder, signals, interruption = start.folder, Signals(ranks, _how_to_go_on(settings, start.folder)), None
     engine = Engine(plan, ranks)
     with engine.inference():
-        plan.task.check_model(ranks)
-        plan.task.speed_up(ranks)
+        paths = plan.task.speed_up(plan.task.check_model(ranks), ranks)
+    if taken := paths.line():
+        log.info("Fast paths: %s.", taken)
     if start.checkpoint:
         load_tensors(engine, start.checkpoint.folder)
-    plan.task.place_data(ranks)
+    paths = paths.but(load_mode=plan.task.place_data(ranks))
 
     # Only now that all has loaded is the folder touched.
     ranks.from_main(lambda: folder.begin(state, plan.engine_config, start.checkpoint))
@@ -81,7 +83,7 @@ def _train(settings: TrainSettings, plan: Plan, start: Start, state: RunState, r
     keeper.check_space()
 
     with signals.deferred():
-        with suppress(Interrupted), MainTracker(plan, folder, state) if ranks.is_main else Tracker() as tracker:
+        with suppress(Interrupted), MainTracker(plan, paths, folder, state) if ranks.is_main else Tracker() as tracker:
             try:
                 Loop(plan, engine, ranks, tracker, keeper, signals, state.progress, folder.model).run()
             except Interrupted as stop:

@@ -52,6 +52,10 @@ class RunFolder:
         return self.path / "report.html"
 
     @property
+    def paths(self) -> Path:
+        return self.path / "paths.json"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 
@@ -106,7 +110,12 @@ class RunFolder:
         return self.metrics.is_file() and b'"train/loss"' in self.metrics.read_bytes()
 
     def check_holds_nothing_else(self) -> None:
-        ours = (self.path / "config.json", self.path / "deepspeed.json", self.path / STATE, self.metrics, self.model)
+        ours = (
+            *(self.path / name for name in ("config.json", "deepspeed.json", STATE)),
+            self.paths,
+            self.metrics,
+            self.model,
+        )
         if clash := next((path for path in ours if path.exists()), None):
             raise UserError(f"{clash} is not a shardtune run's, and would be overwritten. Choose another --output_dir.")
 

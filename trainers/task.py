@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Examples, Share
+from shardtune.data.load_modes import Mode
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.ranks import Ranks
 
@@ -71,14 +73,21 @@ class Task(ABC):
     def load_model(self, dtype: torch.dtype) -> nn.Module:
         """A module that takes a micro-batch's arrays by name and returns sums over it: "loss", and any others."""
 
-    def check_model(self, ranks: Ranks) -> None:  # noqa: B027 (most tasks have nothing to check)
-        """Called on all ranks once the model can run, before any batch is made."""
+    def check_model(self, ranks: Ranks) -> FastPaths:
+        """Choose the paths that the model can take. Called on all ranks once it can run, before any batch is made."""
+        return FastPaths()
 
-    def speed_up(self, ranks: Ranks) -> None:  # noqa: B027
+    def speed_up(self, paths: FastPaths, ranks: Ranks) -> FastPaths:
         """Compile what can be. Called on all ranks, after `check_model`."""
+        return paths
 
-    def place_data(self, ranks: Ranks) -> None:  # noqa: B027
-        """Put the data where --load_mode says. Called on all ranks, after `check_model`."""
+    def paths_taken(self, paths: FastPaths) -> FastPaths:
+        """`paths`, with what has happened since the probe."""
+        return paths
+
+    @abstractmethod
+    def place_data(self, ranks: Ranks) -> Mode:
+        """Put the data where --load_mode says, if it fits. Called on all ranks, after `check_model`."""
 
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
         """The validation figures, from the module's sums over all examples."""

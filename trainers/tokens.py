@@ -5,11 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.load_modes import place
+from shardtune.data.examples import Batch
+from shardtune.data.load_modes import Mode, place
 from shardtune.data.sources import expand
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.corpus import open_corpus
@@ -29,6 +31,7 @@ _PROMPT_TOKENS = 12
 
 class TokensTask(LanguageTask):
     unit = "tokens"
+    varying_shapes = False
     train: Windows
     val: Windows | None
 
@@ -131,9 +134,19 @@ class TokensTask(LanguageTask):
     def _as_text(self, ids: list[int]) -> str:
         return self.decode(ids) if self.has_tokenizer else " ".join(map(str, ids))
 
-    def place_data(self, ranks: Ranks) -> None:
+    def probe_batches(self, ranks: Ranks) -> list[Batch]:
+        """Those of a full step. An epoch's short last one runs as plain code, which is quicker than compiling."""
+        windows = min(len(self.train), self.settings.total_batch_size // self.settings.max_length)
+        own = self.train.share(1, range(windows), ranks.rank, ranks.world_size).batches
+        counts = set[int]().union(*ranks.gather({len(batch["ids"]) for batch in own if len(batch["labels"])}))
+        rng = np.random.default_rng(0)
+        return [{"ids": rng.integers(self.vocab_size, size=(rows, self.train.length))} for rows in sorted(counts)[::-1]]
+
+    def place_data(self, ranks: Ranks) -> Mode:
         data = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
-        place(data, self.settings.load_mode, ranks, host_work="a step's tokens are too few to be worth GPU memory")
+        return place(
+            data, self.settings.load_mode, ranks, host_work="a step's tokens are too few to be worth GPU memory"
+        )
 
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
         loss = sums["loss"] / supervised

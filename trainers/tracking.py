@@ -4,13 +4,15 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
 from shardtune.configs.errors import first_line
-from shardtune.data.files import writing
+from shardtune.data.files import write_json, writing
 from shardtune.data.progress import progress
 from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.report import write_report
 from shardtune.trainers.run_folder import RunFolder
@@ -36,9 +38,12 @@ class Tracker:
 
 
 class MainTracker(Tracker):
-    def __init__(self, plan: Plan, folder: RunFolder, state: RunState) -> None:
-        self.plan, self.folder, self.state = plan, folder, state
-        self.wandb = WandbRun(plan.settings, plan.figures(), folder.path, state.wandb_id)
+    def __init__(self, plan: Plan, paths: FastPaths, folder: RunFolder, state: RunState) -> None:
+        self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
+        write_json(folder.paths, asdict(paths))
+        self.wandb = WandbRun(
+            plan.settings, {"plan": plan.figures(), "paths": asdict(paths)}, folder.path, state.wandb_id
+        )
         recorded = state.progress.step - bool(state.progress.unrecorded)
         self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
 
@@ -63,12 +68,14 @@ class MainTracker(Tracker):
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self.bar.close()
+        paths = self.plan.task.paths_taken(self.paths)
         try:
+            write_json(self.folder.paths, asdict(paths))
             if self.plan.settings.report:
-                write_report(self.plan, self.state, self.folder, has_ended=failure is None)
+                write_report(self.plan, paths, self.state, self.folder, has_ended=failure is None)
         except Exception as error:  # it must not hide the run's own result
             log.warning("No report was written: %s", first_line(error))
-        self.wandb.finish(failed=failure is not None)
+        self.wandb.finish({"paths": asdict(paths)}, failed=failure is not None)
 
 
 def _append(path: Path, row: Mapping[str, object]) -> None:

@@ -19,13 +19,13 @@ _UPLOAD_SECONDS = 60
 
 
 class WandbRun:
-    def __init__(self, settings: TrainSettings, plan_figures: Mapping[str, Any], folder: Path, run_id: str) -> None:
+    def __init__(self, settings: TrainSettings, facts: Mapping[str, Any], folder: Path, run_id: str) -> None:
         self.options: dict[str, Any] = {
             "id": run_id,
             "project": settings.wandb_project or os.environ.get("WANDB_PROJECT") or "shardtune",
             "name": settings.wandb_run_name or os.environ.get("WANDB_NAME") or folder.name,
             "dir": os.environ.get("WANDB_DIR") or folder,
-            "config": {**settings.model_dump(mode="json"), "plan": dict(plan_figures)},
+            "config": {**settings.model_dump(mode="json"), **facts},
         }
         self.run: wandb.Run | None = None
         try:
@@ -45,11 +45,13 @@ class WandbRun:
         rows = [[step, *generation] for generation in generations]
         self.log({"step": step, "val/samples": wandb.Table(["step", "prompt", "text"], rows)})
 
-    def finish(self, failed: bool) -> None:
+    def finish(self, facts: Mapping[str, Any], failed: bool) -> None:
+        """`facts` replace those of the same names in the run's config."""
         if self.run is None:
             return
         offline, files = self.run.offline, self.run.settings.sync_dir
         try:
+            self.run.config.update(dict(facts), allow_val_change=True)  # type: ignore[no-untyped-call]
             self.run.finish(exit_code=int(failed))
         except Exception as error:
             log.warning("wandb did not get all of the run (%s).", first_line(error))

@@ -2,6 +2,8 @@
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def full_shape(parameter: torch.Tensor) -> torch.Size:
@@ -15,6 +17,10 @@ def count_parameters(module: nn.Module) -> int:
 
 def is_partitioned(module: nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
+
+
+def decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
+    return [layer for layer in lm.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def expert_blocks(module: nn.Module) -> dict[str, nn.Module]:

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import CORPORA
-from benchmarks.peers.jobs import DIALOGUES, MAX_LENGTH
+from benchmarks.peers.jobs import AGENT_TRACES, DIALOGUES, MAX_LENGTH
+from benchmarks.peers.traces import SAMPLES_A_TRACE, agent_traces
 
 PERSONA_CHAT = CORPORA / "persona_chat"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,8 +25,8 @@ def gpu_name():
     return torch.cuda.get_device_name() if torch.cuda.is_available() else ""
 
 
-def qwen3_template():
-    return Path(distribution("trl").locate_file("trl/chat_templates/qwen3.jinja"))
+def stock_template(name="qwen3"):
+    return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,11 @@ class Inputs:
         flags = {"model": self.model(job), "val_ratio": 0, "eval_generations": 0, "cache_dir": self.folder / "cache"}
         if job.data == "tokens":
             return flags | {"data": self.data(job)}
-        file, extractor = DIALOGUES[job.data]
-        flags |= {"data": self.corpus / file, "extractor": extractor, "max_samples": job.size}
-        return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
+        file, extractor, template = DIALOGUES[job.data]
+        flags |= {"extractor": extractor, "max_samples": job.size, "chat_template": stock_template(template)}
+        if file == AGENT_TRACES:
+            return flags | {"data": self.folder / f"{job.size}-{file}", "max_length": MAX_LENGTH}
+        return flags | {"data": self.corpus / file, "enable_thinking": "false", "max_length": MAX_LENGTH}
 
     def count(self, job):
         """The samples in an epoch, or the tokens."""
@@ -71,6 +74,10 @@ class Inputs:
                     write_gpt2(folder, scale.gpt2, scale.precision)
                 else:
                     write_qwen3(folder, scale.qwen3, scale.precision, self.corpus, self.tokenizer)
+        if job.data == "agent":
+            lines = [text for text in _texts(json.loads((self.corpus / "users.json").read_text())) if " " in text]
+            traces = agent_traces(lines, -(-job.size // SAMPLES_A_TRACE))
+            self.flags(job)["data"].write_text("".join(json.dumps(trace) + "\n" for trace in traces))
         with _whole(self.data(job)) as path, path.open("wb") as file:
             if job.data == "tokens":  # one more, as the first token is no target
                 np.random.default_rng(0).integers(scale.gpt2["vocab_size"], size=job.size + 1, dtype="<u2").tofile(file)
@@ -122,7 +129,7 @@ def write_qwen3(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TO
         texts = [*_texts(json.loads((corpus / "users.json").read_text())), "<think>\n\n</think>\n\n" * 1000]
         texts.append("system\nuser\nassistant\n" * 1000)
         tokenizer = tokenizer.train_new_from_iterator(texts, shape["vocab_size"], show_progress=False)
-    tokenizer.chat_template = qwen3_template().read_text()
+    tokenizer.chat_template = stock_template().read_text()
     tokenizer.save_pretrained(folder)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     _write_random(Qwen3Config(**shape, **ids, tie_word_embeddings=True), folder, precision)

@@ -3,9 +3,10 @@
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_LENGTH = 2048
+AGENT_TRACES = "agent_traces.jsonl"
 
 
 @dataclass(frozen=True)
@@ -54,10 +55,23 @@ class Row:
     in_no_more_memory: bool = False
 
 
+class Dialogues(NamedTuple):
+    file: str
+    extractor: str
+    template: str = "qwen3"
+    """Qwen3's rewrites history, where it drops the think blocks. Qwen2.5's keeps it."""
+
+    def __str__(self):
+        what = "agent traces" if self.file == AGENT_TRACES else f"`{self.file}`"
+        return f"{self.extractor}, {what}{', history kept' * (self.template != 'qwen3')}"
+
+
 DIALOGUES = {
-    "expanded": ("users.json", "expanded"),
-    "short": ("users_short.json", "expanded"),
-    "continuation": ("users.json", "continuation"),
+    "expanded": Dialogues("users.json", "expanded"),
+    "history": Dialogues("users.json", "expanded", "qwen2_5"),
+    "agent": Dialogues(AGENT_TRACES, "expanded"),
+    "continuation": Dialogues("users.json", "continuation"),
+    "short": Dialogues("users_short.json", "expanded"),
 }
 
 
@@ -78,7 +92,9 @@ class Scale:
     dialogue_batch_sizes: tuple[int, ...]
     token_batch_sizes: tuple[int, ...]
     trl: dict[str, dict[str, Any]]
+    """Each side's likeliest setting comes first."""
     targets: dict[str, float]
+    shardtune: dict[str, str] = field(default_factory=dict)
 
 
 def _packed(rows, length, **more):
@@ -102,7 +118,7 @@ GPU = Scale(
     qwen3={"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
     | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},
     gpt2={"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257},
-    samples={"expanded": 4096, "short": 3584, "continuation": 997},
+    samples={"expanded": 4096, "history": 4096, "agent": 1536, "continuation": 997, "short": 3584},
     totals=(512, 64),
     tokens_a_step=524_288,
     warm_steps=6,
@@ -120,7 +136,7 @@ GPU = Scale(
         "packed 16 x 1024, SDPA, compiled": _packed(16, 1024, torch_compile=True),
         "16 of like length, SDPA, Liger": _by_length(16, **_LIGER),
     },
-    targets={"expanded": 10, "conversation": 1.5, "short": 3.5, "continuation": 1.5, "tokens": 1.1, "zero3": 0.9},
+    targets={"expanded": 10, "history": 1.5, "agent": 10, "continuation": 1.5, "tokens": 1.1, "zero3": 0.95},
 )
 
 # An eighth of Qwen3-1.7B's width, and a vocabulary that keeps the head's share of the work at 18%. With the whole
@@ -131,7 +147,7 @@ CPU = Scale(
     qwen3={"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 4096}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
     gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
-    samples={"expanded": 192, "short": 192, "continuation": 64},
+    samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192},
     totals=(64,),
     tokens_a_step=4096,
     warm_steps=1,
@@ -141,9 +157,11 @@ CPU = Scale(
     token_batch_sizes=(4,),
     trl={
         "4 of like length": _by_length(4),
+        "4 of like length, compiled": _by_length(4, torch_compile=True),
         "packed 2 x 1024": _packed(2, 1024),
     },
-    targets={"expanded": 5, "conversation": 1, "short": 1, "continuation": 1, "plain": 4},
+    targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95},
+    shardtune={"compile": "true"},
 )
 
 
@@ -151,8 +169,11 @@ def rows_of(scale):
     rows = [row for total in scale.totals for row in _dialogue_rows(scale, total)]
     steps = scale.timed_steps_if_shared // 2
     tokens = Job("", "tokens", steps * scale.tokens_a_step, scale.tokens_a_step, scale.precision, steps, steps)
-    ours = _shardtune(tokens, scale.token_batch_sizes)
-    plain = [replace(job, trainer="nanogpt", label=f"{job.settings['batch_size']} rows") for job in ours]
+    ours = _shardtune(tokens, scale.token_batch_sizes, scale)
+    plain = [
+        replace(tokens, trainer="nanogpt", label=f"{size} rows", settings={"batch_size": size})
+        for size in scale.token_batch_sizes
+    ]
     headline = rows[0]
     staged = [replace(job, label=f"{job.label}, ZeRO-3", settings=job.settings | _ZERO3) for job in headline.ours]
     return [
@@ -160,6 +181,14 @@ def rows_of(scale):
         Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the compiled loop", ours, plain, scale.targets.get("tokens")),
         Row("zero3", f"{headline.work}, ZeRO-3", "our own ZeRO-2", staged, headline.ours, scale.targets.get("zero3")),
     ]
+
+
+def brief_rows(scale):
+    """The rows that have a target, with each side at its likeliest setting, on less data and for fewer steps."""
+    total = scale.totals[0]
+    samples = {data: min(count, total // 2 if data == "agent" else 2 * total) for data, count in scale.samples.items()}
+    brief = replace(scale, samples=samples, totals=(total,), warm_steps=1, timed_steps=1, timed_steps_if_shared=8)
+    return [replace(row, ours=row.ours[:1], theirs=row.theirs[:1]) for row in rows_of(brief) if row.target]
 
 
 def restart_of(job):
@@ -172,28 +201,34 @@ _ZERO3 = {"deepspeed": "zero3"}
 
 def _dialogue_rows(scale, total):
     targets = scale.targets if total == scale.totals[0] else {}
-    for data, (file, extractor) in DIALOGUES.items():
-        work = f"{extractor}, `{file}`, {total} samples"
+    for data, dialogues in DIALOGUES.items():
+        work = f"{dialogues}, {min(total, scale.samples[data])} samples"
         alone = Job("trl", data, scale.samples[data], total, scale.precision, scale.warm_steps, scale.timed_steps)
-        shared = replace(alone, timed_steps=scale.timed_steps_if_shared) if extractor == "expanded" else alone
-        ours = _shardtune(shared, scale.dialogue_batch_sizes)
-        ways = {data: (alone, "TRL, a sequence per sample")}
+        steps = min(scale.timed_steps_if_shared, 3 * -(-alone.size // total))
+        shared = replace(alone, timed_steps=steps) if dialogues.extractor == "expanded" else alone
+        ours = _shardtune(shared, scale.dialogue_batch_sizes, scale)
+        masked = replace(shared, per_conversation=True), "TRL, a masked sequence per conversation"
+        ways = {data: masked if data == "history" else (alone, "TRL, a sequence per sample")}
         if data == "expanded":
-            ways["conversation"] = (replace(shared, per_conversation=True), "TRL, a masked sequence per conversation")
+            ways["conversation"] = masked[0], f"{masked[1]} (another objective)"
         for name, (job, against) in ways.items():
             tuned = [replace(job, label=label, settings=settings) for label, settings in scale.trl.items()]
-            defaults = [replace(job, label="defaults")]
-            memory_counts = name == "continuation" and bool(targets) and scale.name == "gpu"
-            yield Row(name, work, against, ours, [*tuned, *defaults], targets.get(name), memory_counts)
-            yield Row(f"{name}_defaults", work, f"{against}, at its defaults", ours, defaults)
-        if data == "expanded" and "plain" in targets:
+            memory_counts = name == "continuation" and bool(targets)
+            yield Row(name, work, against, ours, tuned, targets.get(name), memory_counts)
+            if name in ("expanded", "continuation"):
+                yield Row(
+                    f"{name}_defaults", work, f"{against}, at its defaults", ours, [replace(job, label="defaults")]
+                )
+        if data == "expanded" and scale.name == "cpu":
             plain = [replace(alone, trainer="one_by_one", label="eager")]
-            yield Row("plain", work, "plain PyTorch, each sample alone", ours, plain, targets["plain"])
+            yield Row("plain", work, "plain PyTorch, each sample alone", ours, plain)
 
 
-def _shardtune(job, batch_sizes):
+def _shardtune(job, batch_sizes, scale):
     """The micro-batch size is the one setting that is tuned."""
     return [
-        replace(job, trainer="shardtune", label=f"--batch_size {size}", settings={"batch_size": size})
+        replace(
+            job, trainer="shardtune", label=f"--batch_size {size}", settings={"batch_size": size, **scale.shardtune}
+        )
         for size in batch_sizes
     ]

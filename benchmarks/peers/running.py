@@ -5,28 +5,41 @@ trainer does between its steps counts too.
 """
 
 import json
+import math
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
+from statistics import fmean, median
 
 from benchmarks.peers.inputs import as_argv
 
 ROOT = Path(__file__).parents[2]
 SETTLED_AFTER_STEP = 5
 
-_TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "1"]
-_PEERS = {
-    "trl": [*_TORCHRUN, "-m", "benchmarks.peers.trl_sft"],
-    "one_by_one": [sys.executable, "-m", "benchmarks.peers.one_by_one"],
-    "nanogpt": [sys.executable, "-m", "benchmarks.peers.nanogpt"],
+_TORCHRUN = [
+    sys.executable,
+    "-m",
+    "torch.distributed.run",
+    "--rdzv_backend=c10d",
+    "--rdzv_endpoint=127.0.0.1:0",
+    "--local_addr=127.0.0.1",
+]
+_MODULES = {
+    "shardtune": "shardtune.launch.train",
+    "trl": "benchmarks.peers.trl_sft",
+    "one_by_one": "benchmarks.peers.one_by_one",
+    "nanogpt": "benchmarks.peers.nanogpt",
 }
 # shardtune asks for huge pages by itself, so its peers get them too.
-_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TORCH_LOGS": "recompiles", "WANDB_MODE": "offline"}
+_ENVIRONMENT = {"THP_MEM_ALLOC_ENABLE": "1", "TORCH_LOGS": "recompiles", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3"}
+_ENVIRONMENT |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB__DISABLE_MACHINE_INFO": "true"}
+_ENVIRONMENT |= {"WANDB__STATS_COREWEAVE_METADATA_BASE_URL": "http://127.0.0.1:9", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _LIMIT_SECONDS = 1800
 
 
@@ -43,7 +56,22 @@ class Result:
     peak_gib: float = 0.0
     data_wait: float = 0.0
     """As a share of the timed steps. Only shardtune reports it."""
+    mfu: float = 0.0
+    """The same."""
     late_recompiles: int = 0
+    speeds: tuple[float, ...] = ()
+    """Of each run, where this is the median of several."""
+
+    @classmethod
+    def median(cls, runs):
+        if failed := [run for run in runs if run.failure]:
+            return failed[0]
+        figures = {
+            each.name: median(getattr(run, each.name) for run in runs) for each in fields(cls) if each.type is float
+        }
+        return cls(
+            **figures, late_recompiles=max(run.late_recompiles for run in runs), speeds=tuple(run.speed for run in runs)
+        )
 
 
 @dataclass
@@ -68,6 +96,7 @@ class Trace:
             warm_up_seconds=self.arrivals[warm_steps - 1] - warm_steps * seconds / len(timed),
             peak_gib=max(line["memory/device_gib"] for line in self.metrics) or self.host_gib,
             data_wait=sum(line.get("train/data_wait_seconds", 0) for line in timed) / seconds,
+            mfu=fmean(line.get("train/mfu", 0) for line in timed),
             late_recompiles=self.late_log.count("Recompiling function"),
         )
 
@@ -76,54 +105,56 @@ class RunFailed(Exception):
     pass
 
 
-def measure(job, inputs, log):
-    """The job's result, or why it has none. All that it prints goes to the file `log`."""
+def measure(job, inputs, log, turn=None, deadline=math.inf):
+    """The job's result, or why it has none. All that it prints goes to the file `log`.
+
+    With a `turn`, which is a lock, the job imports its libraries at once and goes on when it has the lock.
+    """
     count = inputs.count(job)
+    launcher = _TORCHRUN if job.trainer in ("shardtune", "trl") else [sys.executable]
+    command = [*launcher, "-m", *["benchmarks.peers.waiting"] * bool(turn), _MODULES[job.trainer]]
     with tempfile.TemporaryDirectory(dir=inputs.folder) as scratch:
         folder = Path(scratch)
+        if job.trainer == "shardtune":
+            steps_per_epoch = -(-count // job.total)
+            warm_steps = -(-job.warm_steps // steps_per_epoch) * steps_per_epoch
+            epochs = job.timed_epochs(steps_per_epoch)
+            flags = inputs.flags(job) | job.settings | {"total_batch_size": job.total, "precision": job.precision}
+            flags |= {"max_steps": max(1, warm_steps + epochs * steps_per_epoch), "output_dir": folder}
+            command += ["--verbose", *as_argv(flags | {"save_checkpoints": "false", "eval_interval": 0})]
+        else:
+            command += [json.dumps(asdict(job)), inputs.folder, folder]
         try:
-            if job.trainer == "shardtune":
-                steps_per_epoch = -(-count // job.total)
-                warm_steps = -(-job.warm_steps // steps_per_epoch) * steps_per_epoch
-                epochs = job.timed_epochs(steps_per_epoch)
-                flags = inputs.flags(job) | job.settings | {"total_batch_size": job.total, "precision": job.precision}
-                flags["max_steps"] = max(1, warm_steps + epochs * steps_per_epoch)
-                trace = follow(shardtune_command(flags, folder), folder, log)
-            else:
-                trace = follow([*_PEERS[job.trainer], json.dumps(asdict(job)), inputs.folder, folder], folder, log)
-                warm_steps, epochs = job.warm_steps, json.loads((folder / "timed.json").read_text())["epochs"]
+            trace = follow(command, folder, log, turn, deadline)
         except RunFailed as failure:
             return Result(failure=str(failure))
+        if job.trainer != "shardtune":
+            warm_steps, epochs = job.warm_steps, json.loads((folder / "timed.json").read_text())["epochs"]
     return trace.result(warm_steps, epochs * count)
 
 
-def shardtune_command(flags, folder):
-    flags = flags | {"output_dir": folder, "save_checkpoints": "false", "eval_interval": 0}
-    return [*_TORCHRUN, ROOT / "launch" / "train.py", "--verbose", *as_argv(flags)]
-
-
-def follow(command, folder, log):
+def follow(command, folder, log, turn=None, deadline=math.inf):
     metrics, arrivals, size, settled_at = folder / "metrics.jsonl", [], 0, None
     with log.open("wb") as output:
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, cwd=ROOT, env=_ENVIRONMENT | os.environ
-        )
-        try:
-            ended = 0
-            while not ended:
-                time.sleep(0.01)
-                ended, status, usage = os.wait4(process.pid, os.WNOHANG)  # unlike `poll`, it tells the peak memory
-                seconds = time.perf_counter() - started
-                if metrics.exists() and size != (size := metrics.stat().st_size):
-                    arrivals += [seconds] * (metrics.read_bytes().count(b"\n") - len(arrivals))
-                if settled_at is None and len(arrivals) >= SETTLED_AFTER_STEP:
-                    settled_at = log.stat().st_size
-                if seconds > _LIMIT_SECONDS:
-                    raise RunFailed(f"not finished in {_LIMIT_SECONDS} s")
-        finally:
-            process.terminate()  # torchrun passes it on
-            process.wait()
+        streams = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
+        process = subprocess.Popen(list(map(str, command)), **streams, cwd=ROOT, env=_ENVIRONMENT | os.environ)
+        with turn or nullcontext():
+            try:
+                started, ended = time.perf_counter(), 0
+                process.stdin.close()
+                while not ended:
+                    time.sleep(0.01)
+                    ended, status, usage = os.wait4(process.pid, os.WNOHANG)  # unlike `poll`, it tells the peak memory
+                    seconds = time.perf_counter() - started
+                    if metrics.exists() and size != (size := metrics.stat().st_size):
+                        arrivals += [seconds] * (metrics.read_bytes().count(b"\n") - len(arrivals))
+                    if settled_at is None and len(arrivals) >= SETTLED_AFTER_STEP:
+                        settled_at = log.stat().st_size
+                    if not ended and (seconds > _LIMIT_SECONDS or time.monotonic() > deadline):
+                        raise RunFailed(f"stopped after {seconds:.0f} s, for lack of time")
+            finally:
+                process.terminate()  # torchrun passes it on
+                process.wait()
     printed = log.read_bytes()
     if status:
         raise RunFailed(cause_of_failure(printed.decode(errors="replace"), os.waitstatus_to_exitcode(status)))

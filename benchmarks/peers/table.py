@@ -6,7 +6,7 @@ from benchmarks.peers.jobs import restart_of
 from benchmarks.peers.running import SETTLED_AFTER_STEP
 
 _NOT_MEASURED = "not measured"
-_MOST_DATA_WAIT, _MOST_START_SECONDS = 0.01, 30
+_MOST_DATA_WAIT, _MOST_START_SECONDS, _LEAST_MFU = 0.01, 30, 0.45
 
 
 def jobs_of(rows):
@@ -16,9 +16,28 @@ def jobs_of(rows):
     return list({job.key: job for _, job in sorted(places, key=lambda pair: pair[0])}.values())
 
 
-def fastest(jobs, results, most_gib=math.inf):
-    finished = [results[job.key] for job in jobs if job.key in results and not results[job.key].failure]
-    return max((each for each in finished if each.peak_gib <= most_gib), key=lambda each: each.speed, default=None)
+def fastest_job(jobs, results, most_gib=math.inf):
+    finished = [job for job in jobs if job.key in results and not results[job.key].failure]
+    within = [job for job in finished if results[job.key].peak_gib <= most_gib]
+    return max(within, key=lambda job: results[job.key].speed, default=None)
+
+
+def fastest(jobs, results):
+    return (job := fastest_job(jobs, results)) and results[job.key]
+
+
+def compared(row, results):
+    """The job that stands for each side, ours first."""
+    ours, theirs = (fastest_job(jobs, results) for jobs in (row.ours, row.theirs))
+    if row.in_no_more_memory and theirs:
+        ours = fastest_job(row.ours, results, most_gib=results[theirs.key].peak_gib) or ours
+    return ours, theirs
+
+
+def to_repeat(rows, results, repeats):
+    """One more round of the jobs that stand in the comparisons. Rounds interleave the sides of every row."""
+    jobs = {job.key: job for row in rows for job in compared(row, results) if job}
+    return [job for key, job in jobs.items() if len(results[key].speeds) < repeats]
 
 
 def comparisons(rows, results):
@@ -27,10 +46,7 @@ def comparisons(rows, results):
 
 
 def _comparison(row, results):
-    ours, theirs = (fastest(jobs, results) for jobs in (row.ours, row.theirs))
-    if row.in_no_more_memory and theirs:
-        ours = fastest(row.ours, results, most_gib=theirs.peak_gib) or ours
-    sides = (ours, theirs)
+    ours, theirs = sides = [job and results[job.key] for job in compared(row, results)]
     target = f"{row.target:g} x{', in no more memory' * row.in_no_more_memory}" if row.target else ""
     if target and ours and theirs:
         fits = ours.peak_gib <= theirs.peak_gib or not row.in_no_more_memory
@@ -46,7 +62,7 @@ def _comparison(row, results):
         f"{ours.speed / theirs.speed:.2f} x" if ours and theirs else "",
         target,
         both("warm_up_seconds", ".0f"),
-        both("peak_gib", ".1f"),
+        both("peak_gib", ".2f"),
         "; ".join([*_notes("ours", row.ours, results), *_notes("theirs", row.theirs, results)]),
     ]
 
@@ -74,10 +90,15 @@ def own_targets(rows, results):
             return [name, _NOT_MEASURED, target]
         return [name, form.format(figure), target + _verdict(figure < limit)]
 
+    on_gpu = rows[0].ours[0].precision != "fp32"
+    headline = fastest(rows[0].ours, results)
+    mfu = f"{headline.mfu:.0%}" if headline else _NOT_MEASURED
+    aim = f"{_LEAST_MFU:.0%}{_verdict(headline.mfu >= _LEAST_MFU) if headline else ''}" * on_gpu
     return ["shardtune", "measured", "target"], [
         line("share of a step spent waiting for data, at most", wait, "{:.2%}", "under 1%", _MOST_DATA_WAIT),
         line("start to the end of step 1, caches warm", start, "{:.0f} s", "under 30 s", _MOST_START_SECONDS),
         line(f"recompilations after step {SETTLED_AFTER_STEP}, at most", recompiles, "{}", "none", 1),
+        ["MFU in the first row", mfu, aim],
     ]
 
 
@@ -98,7 +119,10 @@ def every_run(rows, results):
 
 
 def _speed(result):
-    return f"{result.speed:,.{1 if result.speed < 1000 else 0}f}"
+    """The median, and where there were several runs the least and the most."""
+    form = f",.{2 if result.speed < 10 else 1 if result.speed < 1000 else 0}f"
+    spread = f" ({min(result.speeds):{form}} to {max(result.speeds):{form}})" if len(result.speeds) > 1 else ""
+    return f"{result.speed:{form}}{spread}"
 
 
 def _verdict(met):

@@ -16,6 +16,7 @@ def adopted(config, **flags):
 def test_the_presets():
     zero = {name: engine_config(TrainSettings(deepspeed=name), 1)["zero_optimization"] for name in PRESETS}
     assert {name: (each["stage"], "offload_optimizer" in each) for name, each in zero.items()} == {
+        "zero1": (1, False),
         "zero2": (2, False),
         "zero3": (3, False),
         "zero2_offload": (2, True),
@@ -37,7 +38,25 @@ def test_auto_is_resolved_and_sizes_may_be_floats():
     assert type(config["zero_optimization"]["sub_group_size"]) is int
     assert (config["bf16"]["enabled"], config["fp16"]["enabled"]) == (True, False)
     assert (config["gradient_clipping"], config["gradient_accumulation_steps"]) == (0.3, 5)
-    assert config["data_types"]["grad_accum_dtype"] == config["communication_data_type"] == "fp32"
+    assert config["data_types"]["grad_accum_dtype"] == "fp32"
+
+
+@pytest.mark.parametrize("zero", [None, {}, {"stage": 0}, {"stage": 1, "overlap_comm": True}], ids=str)
+def test_a_file_for_stage_0_or_1_runs_as_stage_1(zero):
+    engine = engine_config(adopted({"zero_optimization": zero}), 1)["zero_optimization"]
+    assert (engine["stage"], engine["overlap_comm"]) == (1, False)
+
+
+def test_a_file_may_choose_what_goes_on_the_wire():
+    file = {
+        "zero_optimization": {"stage": 2, "use_multi_rank_bucket_allreduce": True},
+        "communication_data_type": "fp32",
+    }
+    config = engine_config(adopted(file, precision="bf16"), 1, world_size=8)
+    assert (config["communication_data_type"], config["zero_optimization"]["use_multi_rank_bucket_allreduce"]) == (
+        "fp32",
+        True,
+    )
 
 
 def test_what_a_file_states_counts_as_the_flag():
@@ -56,7 +75,8 @@ def test_what_a_file_states_counts_as_the_flag():
         ({"bf16": {"enabled": True}}, {"precision": "fp32"}, "bf16, but --precision is fp32"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16"}, "bf16.enabled to false, but --precision is bf16"),
         ({"optimizer": {"type": "Lamb"}}, {}, "trains with AdamW"),
-        ({"zero_optimization": {"stage": 1}}, {}, "must be 2 or 3"),
+        ({"zero_optimization": {"stage": 4}}, {}, "must be 0, 1, 2 or 3"),
+        ({"zero_optimization": True}, {}, "must be an object"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, {}, "NVMe"),
     ],
 )

@@ -37,6 +37,10 @@ class Finished:
     def rows(self):
         return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
 
+    @property
+    def paths(self):
+        return json.loads((self.folder / "paths.json").read_text())
+
     def column(self, name):
         return [row[name] for row in self.rows if name in row]
 

@@ -106,7 +106,7 @@ class Partitions:
             saved = _load_without_running_code(path)["optimizer_state_dict"]
             if "fp32_flat_groups" in saved:
                 weights, adam = saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"]
-            else:  # ZeRO-2
+            else:  # stages 1 and 2
                 weights, adam = saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"]
             self._buffers[rank] = [{"weights": flat.detach(), **adam.get(i, {})} for i, flat in enumerate(weights)]
         return self._buffers[rank]

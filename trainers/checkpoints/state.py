@@ -20,7 +20,7 @@ STATE = "state.json"
 # Any other setting is taken to change the update, so that a new one is safe before anyone has thought about it.
 _FREE_TO_CHANGE = {
     *("batch_size", "auto_batch_size", "gradient_accumulation_steps", "deepspeed", "activation_checkpointing"),
-    *("share_prefixes", "compile", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
+    *("share_prefixes", "compile", "tf32", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
     *("verbose", "report", "format_version"),
     *("resume", "save_checkpoints", "checkpoint_interval", "checkpoint_minutes", "keep_checkpoints"),
     *("eval_interval", "eval_generations", "early_stopping_patience", "early_stopping_threshold"),

@@ -19,7 +19,7 @@ from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
 from shardtune.data.features.shards import differing_columns, holds_shards
 from shardtune.data.files import write_json
-from shardtune.data.load_modes import place
+from shardtune.data.load_modes import Mode, place
 from shardtune.data.rows import in_units
 from shardtune.trainers.features.model import CONFIG, Input, ModelConfig, is_feature_model, read_model_config
 from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
@@ -206,10 +206,10 @@ class FeaturesTask(Task):
     def footprint(self) -> Footprint:
         return self._footprint
 
-    def place_data(self, ranks: Ranks) -> None:
+    def place_data(self, ranks: Ranks) -> Mode:
         data = {id(rows): rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values()}
         host_work = "--augment runs on the host" if self.settings.augment else ""
-        place(
+        return place(
             list(data.values()),
             self.settings.load_mode,
             ranks,

@@ -3,6 +3,7 @@
 Queries, keys and values are [1, heads, nodes, head size], and the result has the queries' shape.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
+
+from shardtune.trainers.lm import blockwise
 
 TREE_ATTENTION = "shardtune_tree"
 
@@ -27,9 +30,15 @@ class Rules:
 
 
 class Tree(Protocol):
-    """Made once per micro-batch from its `depth` and `end`, and used by every layer."""
+    """Made once per micro-batch from its `depth` and `end`, and used by every layer.
+
+    A compiled layer traces `attend`. So what the layers' windows need is built beforehand, as tensors.
+    """
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor: ...
+
+    def varying(self) -> list[Tensor]:
+        """The tensors that `attend` reads whose lengths differ between micro-batches."""
 
 
 class DenseTree:
@@ -39,31 +48,46 @@ class DenseTree:
     first node. So the cost grows with the depth of the trees, and not with the square of the micro-batch.
     """
 
-    def __init__(self, depth: Tensor, end: Tensor) -> None:
+    def __init__(self, depth: Tensor, end: Tensor, windows: Iterable[int | None] = ()) -> None:
         self.depth, self.end = depth, end
         self.block = 128 if end.is_cpu else 1024  # a GPU gains more from few calls than from small ones
         nodes = torch.arange(len(end), device=end.device)
         starts = nodes[:: self.block, None]
         seen = (nodes < starts + self.block) & (end > starts)
-        self.queries = nodes.split(self.block)
-        self.keys, self.key_counts = seen.nonzero()[:, 1], seen.sum(1).tolist()
-        self.masks: dict[int | None, list[Tensor]] = {}
+        self.keys, self.offsets = seen.nonzero()[:, 1], F.pad(seen.sum(1).cumsum(0), (1, 0)).cpu()
+        self.masks = {window: self._masks(window) for window in windows}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
-        keys, values = (each.index_select(2, self.keys).split(self.key_counts, 2) for each in (key, value))
-        blocks = zip(query.split(self.block, 2), keys, values, self._masks(rules.window, query.dtype), strict=True)
-        return torch.cat([_masked_attention(*block, rules) for block in blocks], dim=2)
+        if rules.window not in self.masks:
+            self.masks[rules.window] = self._masks(rules.window)
+        if query.is_cpu and not rules.softcap and not rules.dropout and query.shape[-1] == value.shape[-1]:
+            blocks = (self.keys, self.offsets, self.masks[rules.window])
+            output: Tensor = blockwise.attention(query, key, value, *blocks, self.block, rules.scale)[0]
+        else:
+            output = self._block_by_block(query, key, value, rules)
+        return output
 
-    def _masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
-        """To be added to the scores. Given booleans, SDPA would make and keep such a copy in every layer."""
-        if window not in self.masks:
-            self.masks[window] = []
-            for queries, keys in zip(self.queries, self.keys.split(self.key_counts), strict=True):
-                visible = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
-                if window:
-                    visible &= self.depth[queries, None] - self.depth[keys] < window
-                self.masks[window].append(torch.where(visible, 0.0, -torch.inf).to(dtype))
-        return self.masks[window]
+    def varying(self) -> list[Tensor]:
+        return [self.keys, self.offsets, *self.masks.values()]
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # the count of blocks is data
+    def _block_by_block(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+        masks = self.masks[rules.window] = self.masks[rules.window].to(query.dtype)  # or each layer would keep a copy
+        counts = self.offsets.diff().tolist()
+        keys, values = (each.index_select(2, self.keys).split(counts, 2) for each in (key, value))
+        blocks = zip(query.split(self.block, 2), keys, values, blockwise.split(masks, counts, self.block), strict=True)
+        return torch.cat([_masked_attention(q, k, v, mask[: q.shape[2]], rules) for q, k, v, mask in blocks], dim=2)
+
+    def _masks(self, window: int | None) -> Tensor:
+        """To be added to the scores: each block's [queries, keys], flattened, one after another."""
+        masks, last = [], len(self.end) - 1
+        for number, keys in enumerate(self.keys.split(self.offsets.diff().tolist())):
+            queries = (number * self.block + torch.arange(self.block, device=keys.device)).clamp(max=last)
+            visible = (keys <= queries[:, None]) & (queries[:, None] < self.end[keys])
+            if window:
+                visible &= self.depth[queries, None] - self.depth[keys] < window
+            masks.append(visible.flatten())
+        return torch.where(torch.cat(masks), 0.0, -torch.inf)
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rules: Rules) -> Tensor:
@@ -79,7 +103,6 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, r
     return F.dropout(weights.to(value.dtype), rules.dropout) @ value
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]  # trees are data, which a compiled layer must not trace
 def _tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **asked: Any
 ) -> tuple[Tensor, None]:

@@ -11,6 +11,7 @@ from shardtune.configs.errors import UserError
 from shardtune.data.dialogue import prompting
 from shardtune.data.dialogue.chat import prompt_ids
 from shardtune.data.tokenizer import load_tokenizer
+from shardtune.trainers.backends import varying_shapes
 from shardtune.trainers.lm.loading import load_config, load_pretrained
 
 
@@ -52,7 +53,8 @@ class Conversation:
         room = min(self.settings.max_new_tokens, positions - ids.shape[1])
         if room < 1:
             raise UserError("The conversation is longer than the model's positions.")
-        output = self.lm.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, **drawing)
+        with varying_shapes():
+            output = self.lm.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=room, **drawing)
         reply = str(self.tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)).strip()
         self.messages.append({"role": "assistant", "content": reply})
         return reply

@@ -1,53 +1,111 @@
-"""torch.compile for the training passes. Evaluation and generation, with their many shapes, run as they are."""
+"""torch.compile for the training passes. Evaluation and generation, with their many shapes, run as they are.
 
-from collections.abc import Callable
-from functools import cache
+Each layer is compiled on its own, and all share their graphs, so the wait does not grow with the depth. ZeRO-3's hooks
+and activation checkpointing stay outside, around the layer. Graphs are made only while the probe runs, which checks
+each. A call that fits none of them later runs as plain code.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from transformers.modeling_layers import GradientCheckpointingLayer
+import torch._functorch.config
+from torch import Tensor, nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
-from shardtune.trainers.lm.loss import cross_entropies
+from shardtune.trainers.lm.loss import loss_and_gradient
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.weights import is_partitioned
+from shardtune.trainers.weights import decoder_layers, expert_blocks
+
+_MOST_GRAPHS_OF_A_FUNCTION = 64
 
 
-def compile_model(model: LanguageModel, varying_shapes: bool) -> None:
-    """Each layer is compiled on its own, and all share one result, so the wait does not grow with the depth.
-
-    ZeRO-3 gathers weights in hooks on a layer's parts, which a trace must not enter, and experts' shapes depend on the
-    data. There the loss alone is compiled.
-    """
-    model.head_loss.in_training = _compiled(cross_entropies, True)
-    for layer in _layers(model):
-        if not is_partitioned(layer) and not any(name.endswith("experts") for name, _ in layer.named_modules()):
-            layer.forward = _in_training(layer, varying_shapes)
+def graphs_so_far() -> int:
+    """In this process."""
+    return int(counters["stats"]["unique_graphs"])
 
 
-def undo_compiling(model: LanguageModel) -> None:
-    model.head_loss.in_training = cross_entropies
-    for layer in _layers(model):
-        vars(layer).pop("forward", None)
+def breaks_so_far() -> set[str]:
+    return set(counters["graph_break"])
 
 
-def _layers(model: LanguageModel) -> list[nn.Module]:
-    return [layer for layer in model.lm.modules() if isinstance(layer, GradientCheckpointingLayer)]
+@contextmanager
+def room_for_graphs() -> Iterator[None]:
+    """torch's limit of 8 for a function counts all kinds of layer, and all runs in a process, together."""
+    with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS_OF_A_FUNCTION):
+        yield
 
 
-@cache
-def _compiled(function: Callable[..., Any], dynamic: bool) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=dynamic)
+class Compiler:
+    """Puts compiled code into a model, and can take it out again."""
+
+    def __init__(self, model: LanguageModel, varying_shapes: bool) -> None:
+        self.model, self.layers, self.varying_shapes = model, decoder_layers(model.lm), varying_shapes
+        self.recomputed = {layer for layer in self.layers if layer.gradient_checkpointing}
+        self.check: Callable[..., Any] | None = None
+        """While the probe runs, it is handed each layer's call."""
+        self.plain_calls = 0
+        self.compiled_layer = torch.compile(self._layer, dynamic=None if varying_shapes else False)
+        self.compiled_loss = torch.compile(self._loss)
+
+    def install(self) -> None:
+        self.model.head_loss.in_training = partial(self._without_compiling, self.compiled_loss)
+        for layer in self.layers:
+            vars(layer).update(forward=partial(self._forward, layer), gradient_checkpointing=False)
+        for block in self._experts():
+            block.forward = torch.compiler.disable(partial(_run_experts, block))
+
+    def remove(self) -> None:
+        self.model.head_loss.in_training = loss_and_gradient
+        for layer in self.layers:
+            vars(layer).update(gradient_checkpointing=layer in self.recomputed)
+        for module in (*self.layers, *self._experts()):
+            vars(module).pop("forward", None)
+
+    @contextmanager
+    def probing(self, check: Callable[..., Any]) -> Iterator[None]:
+        """A graph that kept a view of a weight for its backward pass would keep all that ZeRO-3 had gathered."""
+        self.check = check
+        try:
+            with torch._functorch.config.patch(recompute_views=True), room_for_graphs():
+                yield
+        finally:
+            self.check, self.plain_calls = None, 0
+
+    def _forward(self, layer: nn.Module, hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
+        if not layer.training:
+            return type(layer).forward(layer, hidden, *arguments, **keywords)
+        if self.check:
+            return self.check(layer, hidden, arguments, keywords)
+        run = partial(self._without_compiling, self.compiled_layer, layer, **keywords)
+        return (
+            checkpoint(run, hidden, *arguments, use_reentrant=False)
+            if layer in self.recomputed
+            else run(hidden, *arguments)
+        )
+
+    def _without_compiling(self, compiled: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        with torch.compiler.set_stance("eager_on_recompile"):
+            return compiled(*arguments, **keywords)
+
+    def _layer(self, layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self.plain_calls += 1
+        return type(layer).forward(layer, *arguments, **keywords)
+
+    def _loss(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        if not torch.compiler.is_compiling():
+            self.plain_calls += 1
+        return loss_and_gradient(*arguments)
+
+    def _experts(self) -> list[nn.Module]:
+        """Their shapes depend on the routing, so a layer's graphs end before them and begin again after."""
+        blocks = expert_blocks(self.model).values()
+        return [block.get_submodule("experts") if block in self.layers else block for block in blocks]
 
 
-def _in_training(layer: nn.Module, varying_shapes: bool) -> Callable[..., Any]:
-    """Where shapes are fixed, the odd short micro-batch runs uncompiled, which is quicker than compiling for it."""
-    plain, shapes = type(layer).forward, list[torch.Size]()
-
-    def forward(hidden: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
-        if layer.training and not shapes:
-            shapes.append(hidden.shape)
-        compiles = layer.training and (varying_shapes or hidden.shape in shapes)
-        return (_compiled(plain, varying_shapes) if compiles else plain)(layer, hidden, *arguments, **keywords)
-
-    return forward
+def _run_experts(block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
+    return type(block).forward(block, *arguments, **keywords)

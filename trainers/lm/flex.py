@@ -1,7 +1,8 @@
 """Tree attention as one block-sparse FlexAttention kernel, for CUDA."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,57 +12,114 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from shardtune.trainers.lm.attention import Rules
 
 _BLOCK = 128
+_A100_SHARED_BYTES = 166_912
+_TILE_BYTES = 16_384
 
 
 class FlexTree:
-    """Pads every micro-batch to `capacity`, so the kernel has one shape: that which the start-up probe checked.
+    """Pads every micro-batch to one length, so the kernel has one shape: that which the start-up probe checked.
 
     A padding node sees only itself, and so costs one block of the kernel's work per 128 of them.
     """
 
-    def __init__(self, depth: Tensor, end: Tensor, capacity: int) -> None:
-        self.nodes, self.length = len(end), -(-capacity // _BLOCK) * _BLOCK
-        self.depth = F.pad(depth, (0, self.length - self.nodes)).int()
-        self.end = torch.cat([end, torch.arange(self.nodes, self.length, device=end.device) + 1]).int()
-        self.masks: dict[int | None, BlockMask] = {}
+    def __init__(
+        self,
+        depth: Tensor,
+        end: Tensor,
+        capacity: int,
+        windows: Iterable[int | None] = (),
+        shared_bytes: int = _A100_SHARED_BYTES,
+    ) -> None:
+        nodes, self.shared_bytes = len(end), shared_bytes
+        self.length = -(-(capacity + 2) // _BLOCK) * _BLOCK  # a padding of 0 or 1 would need graphs of its own
+        self.depth = F.pad(depth, (0, self.length - nodes)).int()
+        self.end = torch.cat([end, torch.arange(nodes, self.length, device=end.device) + 1]).int()
+        self.masks = {window: self._block_mask(window) for window in windows}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
         if rules.window not in self.masks:
-            self.masks[rules.window] = self._block_mask(rules.window or self.length)
-        padded = [F.pad(each, (0, 0, 0, self.length - self.nodes)).contiguous() for each in (query, key, value)]
-        return compiled_kernel()(*padded, self.masks[rules.window], rules.scale, rules.softcap)[:, :, : self.nodes]
+            self.masks[rules.window] = self._block_mask(rules.window)
+        nodes = query.shape[2]
+        query, key, value = (F.pad(each, (0, 0, 0, self.length - nodes)).contiguous() for each in (query, key, value))
+        arguments = self.masks[rules.window], rules.scale, rules.softcap, tiling(query, self.shared_bytes)
+        if torch.compiler.is_compiling():  # as a part of its layer's graph
+            return kernel(query, key, value, *arguments)[:, :, :nodes]
+        if query.requires_grad or key.requires_grad or value.requires_grad:  # one graph, whichever LoRA leaves frozen
+            query, key, value = query.requires_grad_(), key.requires_grad_(), value.requires_grad_()
+        return compiled_kernel()(query, key, value, *arguments)[:, :, :nodes]
 
-    def _block_mask(self, window: int) -> BlockMask:
-        """Worked out from the trees' ends directly: `create_block_mask` would test every pair of nodes."""
-        depth, end, out_of_window = self.depth, self.end, self.depth + window
+    def varying(self) -> list[Tensor]:
+        return []
 
-        def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < end[key]) & (depth[query] < out_of_window[key])
+    def _block_mask(self, window: int | None) -> BlockMask:
+        """Worked out from the trees' ends directly: `create_block_mask` would test every pair of nodes.
+
+        In the matrices below, a row is a block of queries and a column one of keys. A block that is full, in that
+        each of its queries sees each of its keys, is computed without the rule.
+        """
+        depth, end = self.depth, self.end
+
+        def descends(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (key <= query) & (query < end[key])
+
+        def descends_closely(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return descends(row, head, query, key) & (depth[query] < out_of_window[key])
 
         starts = torch.arange(0, self.length, _BLOCK, device=end.device)
-        needed = (starts <= starts[:, None]) & (end.view(-1, _BLOCK).amax(1) > starts[:, None])
-        needed = needed[None, None].int()
-        return BlockMask.from_kv_blocks(
-            needed.sum(-1).int(),
-            needed.argsort(dim=-1, descending=True, stable=True).int(),
-            BLOCK_SIZE=_BLOCK,
-            mask_mod=sees,
-        )
+        ends, depths = end.view(-1, _BLOCK), depth.view(-1, _BLOCK)
+        needed = (starts <= starts[:, None]) & (ends.amax(1) > starts[:, None])
+        full = (starts < starts[:, None]) & (ends.amin(1) >= starts[:, None] + _BLOCK)
+        if window:
+            out_of_window = depth + window
+            needed &= depths.amin(1)[:, None] - depths.amax(1) < window
+            full &= depths.amax(1)[:, None] - depths.amin(1) < window
+        rule = descends_closely if window else descends
+        return BlockMask.from_kv_blocks(*_listed(needed & ~full), *_listed(full), BLOCK_SIZE=_BLOCK, mask_mod=rule)
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row, the count of its blocks, and their columns first."""
+    blocks = blocks[None, None].int()
+    return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
+
+
+def tiling(query: Tensor, shared_bytes: int) -> dict[str, int]:
+    """Smaller tiles where torch's own would not fit in shared memory.
+
+    It chooses them for an A100 or a newer data-centre card, and for a head size that is a power of two.
+    """
+    size = query.shape[-1]
+    padded = next(power for power in (16, 32, 64, 128, 256, 512, 1024) if power >= size)
+    row_bytes = padded * query.element_size()
+    is_tight = row_bytes >= 256 if shared_bytes < _A100_SHARED_BYTES else row_bytes >= 512 and size != padded
+    if not is_tight:
+        return {}
+    rows = max(16, _TILE_BYTES // row_bytes)
+    forward = {"fwd_BLOCK_M": 2 * rows, "fwd_BLOCK_N": rows, "fwd_num_stages": 2}
+    backward = {f"bwd_BLOCK_{side}": rows for side in ("M1", "N1", "M2", "N2")} | {"bwd_num_stages": 2}
+    return forward if query.dtype == torch.float32 else forward | backward  # in fp32 its own are the smallest
+
+
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one of a kernel's thread blocks can have."""
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(card, "shared_memory_per_block_optin", _A100_SHARED_BYTES)
 
 
 def kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, softcap: float | None
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, softcap: float | None, options: Any
 ) -> Tensor:
     def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap
         return softcap * torch.tanh(score / softcap)
 
-    output = flex_attention(query, key, value, capped if softcap else None, mask, scale, enable_gqa=True)
+    score_mod = capped if softcap else None
+    output = flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=options)
     assert isinstance(output, Tensor)
     return output
 
 
 @cache
 def compiled_kernel() -> Callable[..., Tensor]:
-    """Only the kernel is compiled, which keeps ZeRO-3's hooks out of the trace. A graph break is an error."""
+    """For evaluation, and for layers that are not compiled. A graph break is an error."""
     return torch.compile(kernel, fullgraph=True, dynamic=False)

@@ -1,8 +1,9 @@
 """The head and the cross-entropy as one operation, so that logits exist for one chunk of tokens at a time.
 
-Shapes are in the names: M loss terms, H hidden size, V vocabulary.
+Shapes are in the names: M loss terms, H hidden size, V vocabulary, P the vocabulary padded.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,29 +12,40 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from shardtune.trainers.hardware import has_bf16
+
 LOGITS_AT_ONCE = 2**27
 """512 MiB in fp32."""
 
 _ALIGNMENT = 64
-"""Tensor cores want a multiple of this. GPT-2's 50,257 is padded, here alone."""
+"""Tensor cores want rows that are a multiple of this. GPT-2's 50,257 logits are padded to one, and its head is not."""
 
 
-def cross_entropies(
-    hidden_MH: Tensor, labels_M: Tensor, weight_VH: Tensor, bias_V: Tensor | None, scale: float, cap: float | None
-) -> Tensor:
-    logits_MV = F.linear(hidden_MH, weight_VH, bias_V).float()
-    if scale != 1:
-        logits_MV = logits_MV * scale
+def scores_of(logits_MP: Tensor, scale: float, cap: float | None) -> Tensor:
+    scores_MP = logits_MP.float() if scale == 1 else logits_MP.float() * scale
+    return cap * torch.tanh(scores_MP / cap) if cap else scores_MP
+
+
+def loss_and_gradient(logits_MP: Tensor, labels_M: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor]:
+    """The summed cross-entropy, and its gradient by the logits, in their type."""
+    scores_MP = scores_of(logits_MP, scale, cap)
+    log_odds_MP = scores_MP.log_softmax(-1)
+    of_label_M1 = log_odds_MP.gather(1, labels_M[:, None])
+    # The label's own term, p - 1, is taken in fp32: in 16 bits a sure prediction's would round to nothing.
+    gradient_MP = log_odds_MP.exp_().to(logits_MP.dtype)
+    gradient_MP.scatter_(1, labels_M[:, None], of_label_M1.expm1().to(logits_MP.dtype))
     if cap:
-        logits_MV = cap * torch.tanh(logits_MV / cap)
-    return F.cross_entropy(logits_MV, labels_M, reduction="none")
+        gradient_MP *= 1 - (scores_MP / cap).square()
+    if scale != 1:
+        gradient_MP *= scale
+    return -of_label_M1.sum(), gradient_MP
 
 
 @dataclass
 class HeadLoss:
     scale: float
     cap: float | None
-    in_training: Any = cross_entropies
+    in_training: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
     """That function, or a compiled form of it."""
 
     @classmethod
@@ -43,39 +55,88 @@ class HeadLoss:
 
     def __call__(self, hidden_MH: Tensor, labels_M: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
         """Each term's loss, or where gradients are wanted their sum. With no terms the head's gradient is zero."""
-        if (padding := -len(weight_VH) % _ALIGNMENT) and not self.cap:
-            bias_V = weight_VH.new_zeros(len(weight_VH)) if bias_V is None else bias_V
-            weight_VH, bias_V = F.pad(weight_VH, (0, 0, 0, padding)), F.pad(bias_V, (0, padding), value=-torch.inf)
-        rows = max(1, LOGITS_AT_ONCE // len(weight_VH))
         if torch.is_grad_enabled():
-            total: Tensor = _Summed.apply(hidden_MH, weight_VH, bias_V, labels_M, rows, self)  # type: ignore[no-untyped-call]
+            total: Tensor = _Summed.apply(hidden_MH, weight_VH, bias_V, labels_M, self)  # type: ignore[no-untyped-call]
             return total
-        chunks = zip(hidden_MH.split(rows), labels_M.split(rows), strict=True)
-        return torch.cat([cross_entropies(*chunk, weight_VH, bias_V, self.scale, self.cap) for chunk in chunks])
+        losses = [
+            F.cross_entropy(
+                scores_of(self.logits(hidden, weight_VH, bias_V), self.scale, self.cap), labels, reduction="none"
+            )
+            for hidden, labels in self.chunks(len(weight_VH), hidden_MH, labels_M)
+        ]
+        return torch.cat(losses)
+
+    def chunks(self, vocabulary: int, *by_term: Tensor) -> list[tuple[Tensor, ...]]:
+        """As few as can be, and of like size."""
+        count = max(1, -(-len(by_term[0]) // self.most_terms(vocabulary)))
+        return list(zip(*(each.tensor_split(count) for each in by_term), strict=True))
+
+    def most_terms(self, vocabulary: int) -> int:
+        return max(1, LOGITS_AT_ONCE // vocabulary)
+
+    def width(self, vocabulary: int) -> int:
+        """Of a row of logits. A cap would lift the padding from minus infinity."""
+        return vocabulary if self.cap else -(-vocabulary // _ALIGNMENT) * _ALIGNMENT
+
+    def logits(self, hidden_MH: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
+        logits_MP = hidden_MH.new_empty(len(hidden_MH), self.width(len(weight_VH)))
+        logits_MP[:, len(weight_VH) :] = -torch.inf
+        for words in _aligned_and_rest(len(weight_VH)):
+            if bias_V is None:
+                torch.mm(hidden_MH, weight_VH[words].T, out=logits_MP[:, words])
+            else:
+                torch.addmm(bias_V[words], hidden_MH, weight_VH[words].T, out=logits_MP[:, words])
+        return logits_MP
 
 
 class _Summed(torch.autograd.Function):
     """Takes each chunk's gradients while its logits are at hand, so they are neither kept nor computed twice.
-    The backward pass only scales them."""
+    The head's are summed in fp32. The backward pass only scales them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_MH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, labels_M: Tensor, rows: int, of: HeadLoss
+        ctx: Any, hidden_MH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, labels_M: Tensor, of: HeadLoss
     ) -> Tensor:
-        weight_VH = weight_VH.detach().requires_grad_(ctx.needs_input_grad[1])
-        bias_V = None if bias_V is None else bias_V.detach().requires_grad_(ctx.needs_input_grad[2])
-        total, chunks = torch.zeros((), device=hidden_MH.device), []
-        for hidden, labels in zip(hidden_MH.split(rows), labels_M.split(rows), strict=True):
-            chunks.append(hidden.detach().requires_grad_())
-            losses = of.in_training if len(labels) > 1 else cross_entropies  # sizes 0 and 1 would each recompile
-            with torch.enable_grad():
-                loss = losses(chunks[-1], labels, weight_VH, bias_V, of.scale, of.cap).sum()
-            loss.backward()
-            total += loss.detach()
-        of_hidden = torch.cat([chunk.grad for chunk in chunks if chunk.grad is not None])
-        ctx.save_for_backward(of_hidden, weight_VH.grad, None if bias_V is None else bias_V.grad)
+        total, of_hidden_MH = torch.zeros((), device=hidden_MH.device), torch.zeros_like(hidden_MH)
+        of_weight_VH, of_bias_V = (
+            torch.zeros_like(each, dtype=torch.float32) if each is not None and is_trained else None
+            for each, is_trained in zip((weight_VH, bias_V), ctx.needs_input_grad[1:3], strict=True)
+        )
+        for hidden, labels, of_hidden in of.chunks(len(weight_VH), hidden_MH, labels_M, of_hidden_MH):
+            terms = of.in_training if len(labels) > 1 else loss_and_gradient  # sizes 0 and 1 would each need a graph
+            labels = labels.clone()  # and so would a view
+            loss, of_logits_MP = terms(of.logits(hidden, weight_VH, bias_V), labels, of.scale, of.cap)
+            total += loss
+            for words in _aligned_and_rest(len(weight_VH)):
+                of_hidden.addmm_(of_logits_MP[:, words], weight_VH[words])
+                if of_weight_VH is not None:
+                    _add_product(of_weight_VH[words], of_logits_MP[:, words].T, hidden)
+            if of_bias_V is not None:
+                of_bias_V += of_logits_MP[:, : len(weight_VH)].sum(0, dtype=torch.float32)
+            del of_logits_MP  # before the next chunk's are made
+        ctx.gradients = of_hidden_MH, of_weight_VH, of_bias_V
         return total
 
     @staticmethod
     def backward(ctx: Any, *factor: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if gradient is None else gradient * factor[0] for gradient in ctx.saved_tensors), None, None, None
+        gradients, ctx.gradients = ctx.gradients, None
+        return (
+            *(each if each is None else each.mul_(factor[0]).to(gradients[0].dtype) for each in gradients),
+            None,
+            None,
+        )
+
+
+def _aligned_and_rest(vocabulary: int) -> list[slice]:
+    aligned = vocabulary // _ALIGNMENT * _ALIGNMENT
+    return [slice(start, stop) for start, stop in ((0, aligned), (aligned, vocabulary)) if start < stop]
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total` is in fp32. From Ampere on, cuBLAS adds a 16-bit product to it with no copy between."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif has_bf16(left.device):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total += left @ right

@@ -5,13 +5,16 @@ Shapes are in the names: B rows, T tokens in a row, M loss terms, H hidden size,
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
 from shardtune.trainers.lm.loss import HeadLoss
+from shardtune.trainers.weights import decoder_layers
 
 
 class LanguageModel(nn.Module):
@@ -30,6 +33,9 @@ class LanguageModel(nn.Module):
             # This has ZeRO-3 gather it once, for the whole of this module's forward and backward passes.
             for parameter in lm.get_output_embeddings().parameters():
                 deepspeed.zero.register_external_parameter(self, parameter)
+        for layer in decoder_layers(lm):  # ZeRO-3 gathers it whole, as hooks on its parts would break its graph
+            deepspeed.utils.set_z3_leaf_module(layer, True)
+            layer.register_forward_pre_hook(_track_input, with_kwargs=True)
 
     def forward(
         self,
@@ -45,18 +51,25 @@ class LanguageModel(nn.Module):
         It is summed, unless no gradient is wanted and `each` is asked for. With `depth` and `end`, the one row of
         `ids` is a forest of prefix trees.
         """
-        inputs = {"input_ids": ids, "use_cache": False}
-        if depth is not None and end is not None:
-            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end)}
         supervised = slice(None) if loss_at is None else loss_at
         if self.chunks_logits:
-            hidden_MH = self.lm.base_model(**inputs).last_hidden_state.flatten(0, 1)[supervised]
+            hidden_MH = self.hidden_states(ids, depth, end).flatten(0, 1)[supervised]
             head = self.lm.get_output_embeddings()
             losses_M = self.head_loss(hidden_MH, labels.flatten(), head.weight, head.bias)
         else:
-            logits_MV = self.lm(**inputs).logits.flatten(0, 1)[supervised]
+            logits_MV = self.lm(**self._inputs(ids, depth, end)).logits.flatten(0, 1)[supervised]
             losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
         return {"loss": losses_M if each else losses_M.sum()}
+
+    def hidden_states(self, ids: Tensor, depth: Tensor | None = None, end: Tensor | None = None) -> Tensor:
+        hidden_BTH: Tensor = self.lm.base_model(**self._inputs(ids, depth, end)).last_hidden_state
+        return hidden_BTH
+
+    def _inputs(self, ids: Tensor, depth: Tensor | None, end: Tensor | None) -> dict[str, object]:
+        inputs: dict[str, object] = {"input_ids": ids, "use_cache": False}
+        if depth is not None and end is not None:
+            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end)}
+        return inputs
 
     def use_trees(self, on: bool) -> None:
         self.lm.set_attn_implementation(TREE_ATTENTION if on else self.own_attention_name)
@@ -69,3 +82,14 @@ class LanguageModel(nn.Module):
             yield
         finally:
             self.use_trees(used_trees)
+
+
+def _track_input(
+    layer: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """ZeRO-3 reduces a layer's gradients when that of its positional input is ready, or too soon if there is none,
+    as in the first layer under LoRA. That layer then also shares the others' graph."""
+    hidden, *others = arguments or (keywords.pop("hidden_states"),)
+    if torch.is_grad_enabled() and not hidden.requires_grad:
+        hidden = hidden.detach().requires_grad_()
+    return (hidden, *others), keywords

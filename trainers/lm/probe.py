@@ -1,6 +1,6 @@
-"""Start-up checks of each fast path against the model's own forward pass.
+"""Start-up checks of the chunked loss and of tree attention against the model's own forward pass.
 
-A path that fails or disagrees on any rank is left by all, and the reason is returned or logged.
+A path that fails or disagrees on any rank is left by all, and the record says why.
 """
 
 import logging
@@ -9,51 +9,55 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
-from shardtune.configs.errors import first_line
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import padded_rows
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch
+from shardtune.trainers.fast_paths import FastPaths, Kernel
 from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
-from shardtune.trainers.lm.compiling import compile_model, undo_compiling
-from shardtune.trainers.lm.flex import FlexTree
+from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
+from shardtune.trainers.lm.compiling import room_for_graphs
+from shardtune.trainers.lm.flex import FlexTree, shared_memory
+from shardtune.trainers.lm.loss import scores_of
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.varlen import VarlenTree
 from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import full_shape, is_partitioned
+from shardtune.trainers.weights import is_partitioned
 
 log = logging.getLogger(__name__)
 
 Layer = tuple[tuple[torch.Size, ...], torch.dtype, Rules]
 """A layer's call of attention: the shapes of query, key and value, their type, and its rules."""
+MakeTree = Callable[[Tensor, Tensor], Tree]
 
 _MODEL_PROBE_UNIT = 4
-_KERNEL_PROBE_UNIT = 70  # so that branches cross the kernel's blocks
+_KERNEL_PROBE_UNIT = 140  # so that branches cross the kernel's blocks, and a trunk fills one
+_KERNEL_NAMES = {"flex": "the compiled FlexAttention kernel", "varlen": "variable-length FlashAttention"}
 
 
-class Mismatch(Exception):
-    """A fast path would not compute what the model does."""
-
-
-def choose_head(model: LanguageModel, ranks: Ranks) -> str | None:
-    """Compute logits in chunks if that gives the model's own, else say why not."""
+def choose_head(model: LanguageModel, ranks: Ranks) -> FastPaths:
+    """Compute logits in chunks if that gives the model's own."""
 
     def check() -> None:
         if not model.chunks_logits:
             raise Mismatch("the model's head is not a linear layer")
-        rows = padded_rows(_forest(model, _MODEL_PROBE_UNIT).samples)
-        _compare("the chunked loss", _losses(model, rows, ranks), _own_losses(model, rows, ranks), model.lm.dtype)
+        rows = padded_rows(_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples)
+        compare("the chunked loss", _losses(model, rows, ranks), _own_losses(model, rows, ranks), model.lm.dtype)
+        _check_head_gradients(model, ranks.device)
 
-    obstacle = _obstacle(check, ranks)
-    model.chunks_logits = obstacle is None
-    return obstacle
+    if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
+        log.warning("Computing logits for all tokens, which takes more memory: %s.", reason)
+    model.chunks_logits = reason is None
+    return FastPaths(chunked_logits=model.chunks_logits).but({"chunked_logits": reason})
 
 
-def choose_tree_attention(model: LanguageModel, settings: TrainSettings, ranks: Ranks) -> str | None:
-    """Switch the model to the best tree attention that gives its own losses. If there is none, say why."""
-    forest = _forest(model, _MODEL_PROBE_UNIT)
+def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: FastPaths, ranks: Ranks) -> FastPaths:
+    """Switch the model to the fastest tree attention that gives its own losses, if there is one."""
+    forest = _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
     expected = _own_losses(model, padded_rows(forest.samples), ranks)
     layers: list[Layer] = []
 
@@ -63,76 +67,46 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, ranks: 
         model.make_tree = partial(_Recording, layers)
         losses = _losses(model, forest.batch(), ranks)
         _check_layers(model, layers, settings.max_length)
-        _compare("the loss on a prefix tree", losses, expected, model.lm.dtype)
+        compare("the loss on a prefix tree", losses, expected, model.lm.dtype)
 
-    if obstacle := _obstacle(check_dense, ranks):
+    if reason := obstacle(check_dense, ranks, gathers=is_partitioned(model)):
+        log.warning("Training on padded batches, without packing or shared prefixes: %s.", reason)
         model.use_trees(False)
-        return obstacle
-    model.make_tree = DenseTree
-    if not wants_kernel(ranks.device):
-        return None
+        return paths.but({"trees": reason}, trees=False)
 
-    kernel_forest = _forest(model, _KERNEL_PROBE_UNIT)
-    flex = partial(FlexTree, capacity=max(settings.batch_size * settings.max_length, kernel_forest.tokens))
-
-    def check_kernel() -> None:
+    def check(kernel: Kernel) -> None:
         if settings.dropout:
             raise Mismatch("it has no dropout")
         for layer in dict.fromkeys(layers):
-            _check_kernel(flex, layer, kernel_forest, ranks.device)
+            check_kernel(kernel, trees[kernel], layer, ranks.device)
 
-    if obstacle := _obstacle(check_kernel, ranks):
-        log.warning("Going on with a dense attention mask, without the compiled FlexAttention kernel: %s.", obstacle)
-    else:
-        model.make_tree = flex
-    return None
-
-
-def try_compiling(model: LanguageModel, batch: Batch, ranks: Ranks) -> str | None:
-    """Compile the training passes, and keep that if a real micro-batch gives the same gradient. If not,
-    say why. The gradient is that of the embedded tokens, which leaves ZeRO's own untouched."""
-    tensors = {name: torch.as_tensor(array, device=ranks.device) for name, array in batch.items()}
-
-    def gradient() -> Tensor:
-        torch.manual_seed(0)
-        return _head_gradient(model, ranks) if is_partitioned(model) else _input_gradient(model, tensors)
-
-    def check() -> None:
-        expected = gradient()
-        compile_model(model, varying_shapes="loss_at" in batch)
-        _compare("the compiled gradient", gradient(), expected, model.lm.dtype)
-
-    with torch.enable_grad(), torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
-        if obstacle := _obstacle(check, ranks):
-            undo_compiling(model)
-    return obstacle
+    windows = {rules.window for *_, rules in layers}
+    trees = tree_makers(settings.batch_size * settings.max_length, settings.max_length, windows, ranks.device)
+    for kernel in trees:
+        if kernel == "dense" or not (reason := obstacle(partial(check, kernel), ranks)):
+            break
+        log.warning("Going on without %s: %s.", _KERNEL_NAMES[kernel], reason)
+        paths = paths.but({kernel: reason})
+    model.make_tree = trees[kernel]
+    left = {name: "it needs a GPU" for name in _KERNEL_NAMES if name not in trees}
+    return paths.but(left, trees=True, kernel=kernel)
 
 
-def _input_gradient(model: LanguageModel, tensors: Batch) -> Tensor:
-    embedded: list[Tensor] = []
-
-    def note(module: nn.Module, inputs: object, output: Tensor) -> None:
-        embedded.append(output.requires_grad_())
-
-    with model.lm.get_input_embeddings().register_forward_hook(note):
-        try:
-            return torch.autograd.grad(model.train()(**tensors)["loss"], embedded)[0]
-        finally:
-            model.eval()
-
-
-def _head_gradient(model: LanguageModel, ranks: Ranks) -> Tensor:
-    """On random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
-    head: nn.Linear = model.lm.get_output_embeddings()
-    vocabulary, width = full_shape(head.weight)
-    hidden, weight = (
-        torch.randn(rows, width, dtype=model.lm.dtype, device=ranks.device) * width**-0.25 for rows in (77, vocabulary)
-    )
-    bias = None if head.bias is None else weight.new_zeros(vocabulary).requires_grad_(head.bias.requires_grad)
-    labels = torch.randint(vocabulary, (len(hidden),), device=ranks.device)
-    loss = model.head_loss(hidden.requires_grad_(), labels, weight.requires_grad_(head.weight.requires_grad), bias)
-    gradient: Tensor = torch.autograd.grad(loss, hidden)[0]
-    return gradient
+def tree_makers(
+    capacity: int, max_length: int, windows: set[int | None], device: torch.device
+) -> dict[Kernel, MakeTree]:
+    """The kernels that the device may have, fastest first."""
+    dense = partial(DenseTree, windows=windows)
+    if not wants_kernel(device):
+        return {"dense": dense}
+    probed = _forest(_KERNEL_PROBE_UNIT)
+    return {
+        "flex": partial(
+            FlexTree, capacity=max(capacity, probed.tokens), windows=windows, shared_bytes=shared_memory(device)
+        ),
+        "varlen": partial(VarlenTree, max_length=max(max_length, int(probed.lengths.max()))),
+        "dense": dense,
+    }
 
 
 def wants_kernel(device: torch.device) -> bool:
@@ -161,12 +135,15 @@ def _check_layers(model: LanguageModel, layers: list[Layer], max_length: int) ->
         raise Mismatch("the model does not tell its attention about its sliding window")
 
 
-def _check_kernel(
-    make_tree: Callable[[Tensor, Tensor], Tree], layer: Layer, forest: Forest, device: torch.device
+@room_for_graphs()
+def check_kernel(
+    kernel: Kernel, make_tree: MakeTree, layer: Layer, device: torch.device, dense: MakeTree = DenseTree
 ) -> None:
     """Compare outputs and gradients with the dense mask's, with no model around: a failure here harms nothing."""
-    shapes, dtype, rules = layer
-    depth, end = (torch.as_tensor(forest.batch()[name], device=device) for name in ("depth", "end"))
+    (shapes, dtype, rules), batch = layer, _forest(_KERNEL_PROBE_UNIT).batch()
+    if kernel == "varlen" and rules.softcap:
+        raise Mismatch("it cannot cap the scores")
+    depth, end = (torch.as_tensor(batch[name], device=device) for name in ("depth", "end"))
     generator = torch.Generator(device).manual_seed(0)
     query, key, value = (
         torch.randn(1, heads, len(end), size, dtype=dtype, device=device, generator=generator).requires_grad_()
@@ -174,14 +151,32 @@ def _check_kernel(
     )
 
     def results(tree: Tree) -> Iterator[Tensor]:
-        yield tree.attend(query, key, value, rules)  # evaluation compiles a kernel of its own
+        with torch.no_grad():  # evaluation compiles a kernel of its own
+            evaluated = tree.attend(query, key, value, rules)
         with torch.enable_grad():
             output = tree.attend(query, key, value, rules)
             gradients = torch.autograd.grad(output.float().square().sum(), (query, key, value))
-        yield from (output.detach(), *gradients)
+        yield from (evaluated, output.detach(), *gradients)
 
-    for found, expected in zip(results(make_tree(depth, end)), results(DenseTree(depth, end)), strict=True):
-        _compare("its result", found, expected, dtype, "the dense mask's")
+    for found, expected in zip(results(make_tree(depth, end)), results(dense(depth, end)), strict=True):
+        compare("its result", found, expected, dtype, "the dense mask's")
+
+
+@torch.enable_grad()
+def _check_head_gradients(model: LanguageModel, device: torch.device) -> None:
+    """On random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
+    head, generator = model.head_loss, torch.Generator(device).manual_seed(0)
+    hidden, weight = (
+        (torch.randn(rows, 32, device=device, generator=generator) / 2).to(model.lm.dtype).requires_grad_()
+        for rows in (77, 201)
+    )
+    labels = torch.randint(len(weight), (len(hidden),), device=device, generator=generator)
+    plainly = F.cross_entropy(scores_of(hidden @ weight.T, head.scale, head.cap), labels, reduction="sum")
+    found, expected = (
+        torch.autograd.grad(loss, (hidden, weight)) for loss in (head(hidden, labels, weight, None), plainly)
+    )
+    for ours, own in zip(found, expected, strict=True):
+        compare("the chunked loss's gradient", ours, own, model.lm.dtype)
 
 
 class _Recording(DenseTree):
@@ -194,9 +189,9 @@ class _Recording(DenseTree):
         return super().attend(query, key, value, rules)
 
 
-def _forest(model: LanguageModel, unit: int) -> Forest:
+def _forest(unit: int, vocabulary: int = 1000) -> Forest:
     """Two trees of arbitrary tokens, one of which branches twice."""
-    parts = np.random.default_rng(0).integers(min(model.text_config.vocab_size, 1000), size=(7, unit), dtype=np.int32)
+    parts = np.random.default_rng(0).integers(min(vocabulary, 1000), size=(7, unit), dtype=np.int32)
     paths = ([0, 1, 2], [0, 1, 3], [0, 4], [5, 6])
     return Forest.of([Sample(parts[path].ravel(), prompt_length=1) for path in paths])
 
@@ -213,22 +208,3 @@ def _own_losses(model: LanguageModel, rows: Batch, ranks: Ranks) -> Tensor:
         return _losses(model, rows, ranks)
     finally:
         model.chunks_logits = chunks_logits
-
-
-def _compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str = "the model's own") -> None:
-    """Measured against the spread of the values, because an untrained model's losses are all much the same."""
-    error = ((found.float() - expected.float()).square().mean().sqrt() / expected.float().std()).item()
-    if not error < (2e-3 if dtype == torch.float32 else 0.15):
-        raise Mismatch(f"{what} differs from {whose} by {error:.1%}")
-
-
-def _obstacle(check: Callable[[], None], ranks: Ranks) -> str | None:
-    """Why `check` failed on the first rank where it did."""
-    reason = None
-    try:
-        check()
-    except Mismatch as mismatch:
-        reason = str(mismatch)
-    except Exception as error:
-        reason = f"{type(error).__name__}: {first_line(error)}"
-    return next(filter(None, ranks.gather(reason)), None)

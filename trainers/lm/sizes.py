@@ -12,10 +12,10 @@ from shardtune.data.examples import Share
 from shardtune.trainers.footprint import Footprint, bytes_of
 from shardtune.trainers.lm import loss
 from shardtune.trainers.lm.lora import adapted_layers
-from shardtune.trainers.weights import count_parameters
+from shardtune.trainers.weights import count_parameters, decoder_layers, expert_blocks
 
 _BYTES_PER_LOGIT = 12
-"""Logits or their log-softmax, and the gradients of both, in fp32."""
+"""A logit and its gradient in 16 bits, and the logit and its log-softmax in fp32."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,10 @@ class Sizes:
             layers = map(self.lm.get_submodule, adapted_layers(self.lm, settings.lora_target_modules))
             trained = sum(settings.lora_rank * sum(layer.get_parameter("weight").shape) for layer in layers)
             parameters += trained
-        whole = [module for name, module in self.lm.named_modules() if name.endswith(".experts")]
+        whole = [*decoder_layers(self.lm), *expert_blocks(self.lm).values()]
         largest = max(*map(count_parameters, whole), 0, *(each.numel() for each in self.lm.parameters()))
         layer, stream = self._layer_bytes(), config.hidden_size * bytes_of(settings.precision)
+        sums_head_apart = settings.precision != "fp32" and not settings.use_lora
         return Footprint(
             parameters,
             trained,
@@ -45,6 +46,7 @@ class Sizes:
             recomputed_activation_bytes=settings.max_length * (config.num_hidden_layers * stream + 2 * layer),
             logit_bytes=settings.max_length * config.vocab_size * _BYTES_PER_LOGIT,
             most_logit_bytes=loss.LOGITS_AT_ONCE * _BYTES_PER_LOGIT,
+            head_gradient_bytes=4 * config.vocab_size * config.hidden_size * sums_head_apart,
         )
 
     def flops(self, share: Share) -> float:

@@ -1,9 +1,10 @@
 """What all tasks on a causal language model share: its config, tokenizer, weights and export."""
 
 import logging
+from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -12,13 +13,17 @@ from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
-from shardtune.data.examples import Share
+from shardtune.data.examples import Batch, Share
 from shardtune.data.tokenizer import load_tokenizer
+from shardtune.trainers.backends import varying_shapes
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.footprint import Footprint
 from shardtune.trainers.lm import export, lora
+from shardtune.trainers.lm.compile_probe import try_compiling
+from shardtune.trainers.lm.compiling import Compiler, breaks_so_far, graphs_so_far
 from shardtune.trainers.lm.loading import empty_model, load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_head, try_compiling
+from shardtune.trainers.lm.probe import choose_head
 from shardtune.trainers.lm.sizes import Sizes
 from shardtune.trainers.ranks import Ranks
 from shardtune.trainers.task import Task
@@ -31,6 +36,7 @@ _GENERATED_TOKENS = 40
 class LanguageTask(Task):
     model: LanguageModel
     has_tokenizer = True
+    varying_shapes: ClassVar[bool]
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
@@ -66,19 +72,34 @@ class LanguageTask(Task):
         self.model = LanguageModel(load_weights(self.settings, self.config, dtype))
         return self.model
 
-    def check_model(self, ranks: Ranks) -> None:
-        if obstacle := choose_head(self.model, ranks):
-            log.warning("Computing logits for all tokens, which takes more memory: %s.", obstacle)
+    def check_model(self, ranks: Ranks) -> FastPaths:
+        return choose_head(self.model, ranks)
 
-    def speed_up(self, ranks: Ranks) -> None:
-        wanted = ranks.device.type == "cuda" if self.settings.compile is None else self.settings.compile
-        # With dropout, compiled code draws other random numbers, and could not be checked.
-        if wanted and not self.settings.dropout and not (self.settings.use_lora and self.settings.lora_dropout):
-            log.info("Compiling. --compile false starts sooner.")
-            examples = min(len(self.train), self.settings.total_batch_size // self.example_size(self.settings))
-            batch = self.train.share(1, range(examples), 0, ranks.world_size).batches[0]
-            if obstacle := try_compiling(self.model, batch, ranks):
-                log.warning("Going on without torch.compile: %s.", obstacle)
+    def speed_up(self, paths: FastPaths, ranks: Ranks) -> FastPaths:
+        settings = self.settings
+        if settings.compile is False or (settings.compile is None and ranks.device.type != "cuda"):
+            reason = "--compile is false" if settings.compile is False else "on CPU it needs --compile true"
+            return paths.but({"compiled": reason}, compiled=False)
+        if settings.dropout or (settings.use_lora and settings.lora_dropout):
+            return paths.but({"compiled": "with dropout, compiled code cannot be checked"}, compiled=False)
+
+        log.info("Compiling. --compile false starts sooner.")
+        graphs, breaks = graphs_so_far(), breaks_so_far()
+        self.compiler = Compiler(self.model, self.varying_shapes)
+        if failure := try_compiling(self.compiler, self.probe_batches(ranks), ranks):
+            log.warning("Going on without torch.compile: %s.", failure)
+            return paths.but({"compiled": failure}, compiled=False)
+        self.graphs_at_start = graphs_so_far()
+        return paths.but(compiled=True, graphs=graphs_so_far() - graphs, graph_breaks=len(breaks_so_far() - breaks))
+
+    @abstractmethod
+    def probe_batches(self, ranks: Ranks) -> list[Batch]:
+        """Micro-batches that stand for all that training will meet, the usual shape first. The same on all ranks."""
+
+    def paths_taken(self, paths: FastPaths) -> FastPaths:
+        if not paths.compiled:
+            return paths
+        return paths.but(late_graphs=graphs_so_far() - self.graphs_at_start, uncompiled_calls=self.compiler.plain_calls)
 
     def footprint(self) -> Footprint:
         return self.sizes.footprint()
@@ -94,7 +115,7 @@ class LanguageTask(Task):
         if not prompts:
             return []
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(ranks.device)
-        with self.model.own_attention():
+        with self.model.own_attention(), varying_shapes():
             output = cast(Any, self.model.lm).generate(
                 ids.clamp(min=0),
                 attention_mask=(ids >= 0).long(),

@@ -68,4 +68,5 @@ def test_a_kernel_that_fails_leaves_the_dense_mask_and_one_line(models):
     flags = flags_of("dialogue", models) | {"max_steps": 2, "deepspeed": "zero3"}
     run = train(2, ask_for_a_kernel_that_cannot_compile, **flags)
     assert run.output.count("without the compiled FlexAttention kernel: RuntimeError: no working C++ compiler") == 1
+    assert (run.paths["kernel"], sorted(run.paths["why_not"])) == ("dense", ["compiled", "flex", "varlen"])
     assert run.column("train/loss") == train(2, **flags).column("train/loss")

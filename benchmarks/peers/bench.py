@@ -1,0 +1,69 @@
+"""The benchmark's folder for one device: its inputs, and every result so far."""
+
+import json
+import math
+import multiprocessing
+import platform
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+
+from benchmarks.measure import table_text
+from benchmarks.peers import table
+from benchmarks.peers.inputs import Inputs, gpu_name
+from benchmarks.peers.jobs import CPU, GPU, Scale
+from benchmarks.peers.running import Result, measure
+
+
+@dataclass(frozen=True)
+class Bench:
+    device: str
+    scale: Scale
+    inputs: Inputs
+
+    @classmethod
+    def at(cls, folder, corpus, tokenizer):
+        gpu = _apart(gpu_name)
+        scale, device = (GPU, gpu) if gpu else (CPU, f"{platform.machine()} CPU")
+        bench = cls(device, scale, Inputs(folder.absolute() / device.replace(" ", "-"), corpus.absolute(), tokenizer))
+        bench.kept.mkdir(parents=True, exist_ok=True)
+        return bench
+
+    @property
+    def kept(self):
+        """A file for each job, with a line for each of its runs."""
+        return self.inputs.folder / "results"
+
+    def results(self):
+        return {
+            path.stem: Result.median([Result(**json.loads(line)) for line in path.read_text().splitlines()])
+            for path in self.kept.glob("*.jsonl")
+        }
+
+    def forget(self, job):
+        (self.kept / f"{job.key}.jsonl").unlink()
+
+    def prepare(self, job):
+        if not self.inputs.is_ready(job):
+            _apart(self.inputs.make, job, self.scale)
+
+    def run(self, job, turn=None, deadline=math.inf):
+        result = measure(job, self.inputs, self.kept / f"{job.key}.log", turn, deadline)
+        with (self.kept / f"{job.key}.jsonl").open("a") as file:
+            file.write(json.dumps(asdict(result)) + "\n")
+        outcome = f"{result.speed:,.1f} {job.unit} a second" if job.timed_steps else "done"
+        print(f"{job.key}, {job.label}: {result.failure or outcome}", file=sys.stderr, flush=True)
+
+    def tables(self, rows):
+        versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "deepspeed", "trl"))
+        tables = (make(rows, self.results()) for make in (table.comparisons, table.own_targets, table.every_run))
+        return "\n".join(
+            [f"{self.device}, {self.scale.precision}, {versions}", *(table_text(*each) for each in tables)]
+        )
+
+
+def _apart(work, *arguments):
+    """In a process of its own. This one must hold no GPU memory, and its host memory would count as each run's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()

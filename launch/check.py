@@ -1,0 +1,36 @@
+"""torchrun --nproc_per_node 8 launch/check.py"""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from shardtune.configs.check import CheckSettings
+from shardtune.configs.errors import RunError
+from shardtune.launch.console import printable, run_command
+
+
+def check(settings: CheckSettings) -> None:
+    """Prove that this machine can train, on tiny models and with no network. Start it as you would start train."""
+    from shardtune.trainers.check.supervisor import Supervisor
+
+    is_main, results = os.environ.get("RANK", "0") == "0", []
+    with Supervisor(settings) as supervisor:
+        for result in supervisor.results():
+            results.append(result)
+            if is_main:
+                line = f"{'ok' if result.passed else 'FAILED':<7}{result.name:<18}{printable(result.detail)}"
+                print(line, file=sys.stderr if settings.as_json else sys.stdout, flush=True)
+        if is_main and settings.as_json:
+            print(json.dumps({"checks": [asdict(result) for result in results]}), flush=True)
+    if failed := [result.name for result in results if not result.passed]:
+        raise RunError(f"{len(failed)} of {len(results)} checks failed: {', '.join(failed)}.")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    run_command(check, CheckSettings, argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`check`: proves a machine on tiny models, before a real run is paid for."""

@@ -1,0 +1,77 @@
+"""Every check, in the order in which they run, with what to do when it fails."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from shardtune.trainers.ranks import Ranks
+
+
+class Lacking(Exception):
+    """The device does not have what the check is about, so it is left out."""
+
+
+class Wrong(Exception):
+    """The check ran to its end, and its result is not the right one."""
+
+
+class Outcome(NamedTuple):
+    """Of a check on one rank."""
+
+    state: Literal["passed", "lacking", "failed", "broke", "stopped"]
+    """failed: a wrong result. broke: an error, after which the process is of no more use. stopped: it was waiting."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Place:
+    ranks: Ranks
+    scratch: Path
+    """This process's own."""
+    output_dir: Path
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    function: str
+    """module:name in this package, imported when it is needed: a library that is broken fails only its own checks.
+    It takes the check's name and a `Place`, and returns what it found or raises."""
+    advice: str
+    kind: Literal["local", "collective", "training"] = "training"
+
+
+_NETWORK = (
+    "Run again with NCCL_DEBUG=INFO. In a container, give it --ipc=host or a larger --shm-size. Within a node, try "
+    "NCCL_P2P_DISABLE=1; between nodes, name their network in NCCL_SOCKET_IFNAME and open its ports."
+)
+_ANOTHER_STAGE = "Train with a --deepspeed preset that passes. If none does, install the versions in constraints.txt."
+_OFFLOAD = "Offloading needs pinned host memory: raise `ulimit -l`, or train with a preset that does not offload."
+CONNECTION = "connection"
+
+CHECKS = [
+    Check("versions", "machine:versions", "Install the versions in constraints.txt on every node.", "local"),
+    Check("devices", "machine:devices", "See `nvidia-smi`, and install a build of torch for this driver.", "local"),
+    Check(CONNECTION, "machine:connection", _NETWORK, "collective"),
+    *(
+        Check(name, "machine:collective", _NETWORK, "collective")
+        for name in ("broadcast", "all_reduce", "reduce", "reduce_scatter", "all_gather")
+    ),
+    Check(
+        "tree_kernel",
+        "kernels:tree_kernel",
+        "Training would take a slower kernel. Triton needs a C compiler, Python's headers and a writable home folder.",
+        "local",
+    ),
+    Check("varlen_kernel", "kernels:varlen_kernel", "It matters only where tree_kernel fails too.", "local"),
+    *(Check(name, "training:preset", _ANOTHER_STAGE) for name in ("zero1", "zero2", "zero3")),
+    *(Check(name, "training:preset", _OFFLOAD) for name in ("zero2_offload", "zero3_offload")),
+    *(Check(name, "training:precision", "Train with another --precision.") for name in ("bf16", "fp16")),
+    Check(
+        "compile",
+        "training:compiled",
+        "Install a C++ compiler and Python's headers, or train more slowly with --compile false.",
+    ),
+    *(Check(f"load_mode_{mode}", "training:load_mode", "Train with --load_mode disk.") for mode in ("memory", "gpu")),
+    Check("resume", "training:resume", "Give an --output_dir that has room, on storage that all nodes share."),
+]

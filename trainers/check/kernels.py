@@ -1,0 +1,56 @@
+"""Checks of tree attention against one whole mask."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shardtune.trainers.check.catalogue import Lacking, Place, Wrong
+from shardtune.trainers.check.tiny import BATCHES, SHAPE
+from shardtune.trainers.fast_paths import Kernel
+from shardtune.trainers.hardware import has_bf16
+from shardtune.trainers.lm.attention import Rules
+from shardtune.trainers.lm.checks import Mismatch
+from shardtune.trainers.lm.probe import check_kernel, tree_makers
+
+_WINDOW = 200
+
+
+def tree_kernel(name: str, place: Place) -> str:
+    return _compared("flex" if place.ranks.device.type == "cuda" else "dense", place.ranks.device)
+
+
+def varlen_kernel(name: str, place: Place) -> str:
+    if not has_bf16(place.ranks.device):
+        raise Lacking("it needs a GPU from Ampere on")
+    return _compared("varlen", place.ranks.device)
+
+
+def _compared(kernel: Kernel, device: torch.device) -> str:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    size, dtype = SHAPE["head_dim"], torch.bfloat16 if has_bf16(device) else torch.float32
+    shapes = tuple(
+        torch.Size([1, SHAPE[f"num_{kind}_heads"], 0, size]) for kind in ("attention", "key_value", "key_value")
+    )
+    for window in (None, _WINDOW):
+        make_tree = tree_makers(BATCHES["max_length"], BATCHES["max_length"], {window}, device)[kernel]
+        try:
+            check_kernel(kernel, make_tree, (shapes, dtype, Rules(size**-0.5, window)), device, _WholeMask)
+        except Mismatch as mismatch:
+            raise Wrong(f"The {kernel} kernel is wrong: {mismatch}") from mismatch
+    return f"the {kernel} kernel gives the whole mask's output and gradients, with a window and without"
+
+
+class _WholeMask:
+    def __init__(self, depth: Tensor, end: Tensor) -> None:
+        self.depth, self.end = depth, end
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+        nodes = torch.arange(len(self.end), device=self.end.device)
+        visible = (nodes <= nodes[:, None]) & (nodes[:, None] < self.end)
+        visible &= self.depth[:, None] - self.depth < (rules.window or len(nodes))
+        heads = query.float(), key.float(), value.float()
+        return F.scaled_dot_product_attention(*heads, visible, scale=rules.scale, enable_gqa=True)
+
+    def varying(self) -> list[Tensor]:
+        return []

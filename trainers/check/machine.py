@@ -1,0 +1,102 @@
+"""Checks of the software, the devices and the links between them."""
+
+import os
+import platform
+import time
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from packaging.requirements import Requirement
+from torch import Tensor
+
+from shardtune.configs.devices import GIB
+from shardtune.trainers.check.catalogue import Place, Wrong
+from shardtune.trainers.hardware import device_at_hand, measured_tflops
+from shardtune.trainers.ranks import Ranks
+
+_LIBRARIES = ("torch", "transformers", "deepspeed")
+_BYTES_SENT = {"cuda": 256 << 20, "cpu": 16 << 20}
+_REPEATS = 5
+
+
+def versions(name: str, place: Place) -> str:
+    found = {library: metadata.version(library) for library in _LIBRARIES}
+    for own in metadata.distributions(name="shardtune"):
+        for needed in map(Requirement, own.requires or ()):
+            if needed.name in found and not needed.specifier.contains(found[needed.name], prereleases=True):
+                raise Wrong(f"{needed.name} is {found[needed.name]}, and shardtune needs {needed.specifier}")
+    if place.ranks.device.type == "cuda":
+        found |= {"CUDA": str(torch.version.cuda), "NCCL": ".".join(map(str, torch.cuda.nccl.version()))}
+    return ", ".join(
+        f"{library} {version}" for library, version in {"Python": platform.python_version(), **found}.items()
+    )
+
+
+def devices(name: str, place: Place) -> str:
+    device = place.ranks.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif any(Path("/dev").glob("nvidia[0-9]*")) and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        raise Wrong(f"The node has a GPU, and torch {torch.__version__} cannot use it")
+    whole_numbers = torch.randint(-3, 4, (2, 512, 512), generator=torch.Generator().manual_seed(0))
+    if not torch.equal(torch.mm(*whole_numbers.to(device, torch.float32)).cpu().long(), torch.mm(*whole_numbers)):
+        raise Wrong(f"A matrix product on {device} came out wrong")
+    if device.type == "cpu":
+        return "no GPU, so the CPU is checked"
+    free, total = torch.cuda.mem_get_info(device)
+    tflops = measured_tflops(torch.ones(8192, 8192, dtype=torch.float16, device=device))
+    return (
+        f"{device_at_hand().name}, {free / GIB:.0f} of {total / GIB:.0f} GiB free, {float(f'{tflops:.2g}'):g} TFLOP/s"
+    )
+
+
+def connection(name: str, place: Place) -> str:
+    nodes = sum(place.ranks.gather(place.ranks.local_rank == 0))
+    ranks = place.ranks.world_size
+    return f"{ranks} rank{'s' * (ranks > 1)} on {nodes} node{'s' * (nodes > 1)}, over {dist.get_backend()}"
+
+
+def collective(name: str, place: Place) -> str:
+    """The bandwidth is that of the bus, as nccl-tests count it, so that the collectives compare with each other."""
+    ranks, count = place.ranks, place.ranks.world_size
+    size = _BYTES_SENT[ranks.device.type] // 4 // count * count
+    seconds, is_right = [], True
+    for _ in range(_REPEATS):
+        run, expected = _case(name, size, ranks)
+        ranks.wait_for_all()
+        started = time.perf_counter()
+        found = run()
+        found[0].item()  # waits for the device
+        seconds.append(time.perf_counter() - started)
+        is_right &= expected is None or torch.equal(found, expected)
+    slowest = max(ranks.gather(median(seconds)))
+    if not is_right:
+        raise Wrong("The values that arrived are not those that were sent")
+    passes = {"broadcast": 1, "reduce": 1, "all_reduce": 2 * (count - 1) / count}.get(name, (count - 1) / count)
+    return f"{4 * size * passes / slowest / 1e9:.3g} GB/s for {4 * size >> 20} MiB" if count > 1 else "one rank"
+
+
+def _case(name: str, size: int, ranks: Ranks) -> tuple[Callable[[], Tensor], Tensor | None]:
+    """The collective on values that differ by rank and by place, and what this rank should then have."""
+    count, pattern = ranks.world_size, (torch.arange(size, dtype=torch.int32, device=ranks.device) % 7).float()
+    own, summed = pattern + ranks.rank, pattern * count + sum(range(count))
+    part = own.view(count, -1)[ranks.rank].clone()
+    by_owner = (pattern.view(count, -1) + torch.arange(count, device=ranks.device)[:, None]).flatten()
+    cases: dict[str, tuple[Callable[[], object], Tensor, Tensor | None]] = {
+        "broadcast": (lambda: dist.broadcast(own, 0), own, pattern),
+        "all_reduce": (lambda: dist.all_reduce(own), own, summed),
+        "reduce": (lambda: dist.reduce(own, 0), own, summed if ranks.is_main else None),
+        "reduce_scatter": (lambda: dist.reduce_scatter_tensor(part, own), part, summed.view(count, -1)[ranks.rank]),
+        "all_gather": (lambda: dist.all_gather_into_tensor(own, part), own, by_owner),
+    }
+    call, result, expected = cases[name]
+
+    def run() -> Tensor:
+        call()
+        return result
+
+    return run, expected

@@ -1,0 +1,53 @@
+"""Makes the checks that are named on its standard input, and answers each with a line of JSON."""
+
+import json
+import os
+import pkgutil
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+
+from shardtune.configs.errors import first_line
+from shardtune.trainers.check.catalogue import CHECKS, Check, Lacking, Outcome, Place, Wrong
+from shardtune.trainers.failures import lost_contact
+from shardtune.trainers.ranks import Ranks
+
+
+def make(check: Check, place: Place, held: ExitStack) -> Outcome:
+    try:
+        if check.kind != "local":
+            held.enter_context(place.ranks.connected())
+        return Outcome("passed", pkgutil.resolve_name(f"shardtune.trainers.check.{check.function}")(check.name, place))
+    except Lacking as lacking:
+        return Outcome("lacking", str(lacking))
+    except Wrong as wrong:
+        return Outcome("failed", str(wrong))
+    except Exception as error:
+        traceback.print_exc()
+        return Outcome("stopped" if lost_contact(error) else "broke", f"{type(error).__name__}: {first_line(error)}")
+
+
+def _end_with(parent: int) -> None:
+    """A worker that waits in a collective would outlive a supervisor that is killed."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def main() -> None:
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # the libraries print there
+    place = Place(Ranks.from_environment(), Path(tempfile.mkdtemp(dir=sys.argv[1])), Path(sys.argv[2]))
+    checks = {check.name: check for check in CHECKS}
+    with ExitStack() as held:
+        for name in sys.stdin:
+            print(json.dumps(make(checks[name.strip()], place, held)), file=answers)
+
+
+if __name__ == "__main__":
+    main()

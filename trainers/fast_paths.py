@@ -1,0 +1,64 @@
+"""The record of which fast paths a job took, and why it left the others."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
+Kernel = Literal["flex", "varlen", "dense"]
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """None stands for a path that the task does not have."""
+
+    trees: bool | None = None
+    """Dialogues are packed as prefix trees, and not padded."""
+    kernel: Kernel | None = None
+    """Their attention."""
+    chunked_logits: bool | None = None
+    compiled: bool | None = None
+    """The layers and the loss, in training."""
+    graphs: int = 0
+    """Compiled, and checked, before step 1."""
+    graph_breaks: int = 0
+    """The places where those graphs end within a layer."""
+    late_graphs: int = 0
+    """Compiled after that."""
+    uncompiled_calls: int = 0
+    """The times that a layer or the loss met something that no graph was checked for, and ran as plain code."""
+    load_mode: str | None = None
+    why_not: dict[str, str] = field(default_factory=dict)
+    """A path that was left (trees, flex, varlen, chunked_logits or compiled) -> the reason."""
+    format_version: int = 1
+
+    def but(self, why_not: Mapping[str, str | None] | None = None, **changes: Any) -> Self:
+        reasons = {path: reason for path, reason in (why_not or {}).items() if reason}
+        return replace(self, why_not=self.why_not | reasons, **changes)
+
+    def rows(self) -> dict[str, str]:
+        """For people."""
+
+        def said(value: object, path: str) -> str:
+            return "yes" if value else f"no: {self.why_not[path]}"
+
+        rows = dict[str, str]()
+        if self.trees is not None:
+            rows["prefix trees"] = said(self.trees, "trees")
+        if self.kernel:
+            left = [f"not {name}: {self.why_not[name]}" for name in ("flex", "varlen") if name in self.why_not]
+            rows["attention kernel"] = "; ".join([self.kernel, *left])
+        if self.chunked_logits is not None:
+            rows["logits in chunks"] = said(self.chunked_logits, "chunked_logits")
+        if self.compiled is not None:
+            rows["compiled"] = said(self.compiled, "compiled")
+        if self.compiled:
+            rows["compiled"] += f", in {self.graphs} graphs; {self.uncompiled_calls:,} calls ran uncompiled"
+        return rows | {"load mode": str(self.load_mode)}
+
+    def line(self) -> str:
+        taken = {
+            f"prefix trees with {self.kernel} attention": self.trees,
+            "logits in chunks": self.chunked_logits,
+            f"compiled layers ({self.graphs} graphs)": self.compiled,
+        }
+        return ", ".join(name for name, is_taken in taken.items() if is_taken)

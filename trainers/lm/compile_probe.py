@@ -1,0 +1,131 @@
+"""Makes every graph that training will use, and compares each with the plain code that it stands for."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from shardtune.data.examples import Batch
+from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
+from shardtune.trainers.lm.compiling import Compiler, graphs_so_far
+from shardtune.trainers.lm.loss import loss_and_gradient
+from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.weights import full_shape, is_partitioned
+
+_MOST_SHAPES_WITH_OWN_GRAPHS = 4
+
+
+def descending(largest: int) -> list[int]:
+    """Sizes from `largest` to 2. The compiler may write other code for small sizes than for large ones."""
+    return [largest, *descending(max(largest // 4, 2))] if largest > 2 else [2]
+
+
+def try_compiling(compiler: Compiler, batches: Sequence[Batch], ranks: Ranks) -> str | None:
+    """Compile for micro-batches like these, the usual shape first. If that fails on any rank, say why."""
+    model = compiler.model
+    probe = _Probe(compiler, ranks.device)
+    checks = [partial(probe.check_layers, batch) for batch in batches]
+    compiler.install()
+    with compiler.probing(probe.layer):
+        model.train()
+        for check in [*checks, partial(probe.check_loss, batches[0]["ids"].size)]:
+            if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
+                compiler.remove()
+                break
+        model.eval()
+    return reason
+
+
+class _Probe:
+    """A backward pass through partitioned weights is DeepSpeed's alone to make. So the model makes a forward pass, and
+    each layer is compared where it stands, while its weights are gathered."""
+
+    def __init__(self, compiler: Compiler, device: torch.device) -> None:
+        self.compiler, self.model, self.device = compiler, compiler.model, device
+        self.failure: Exception | None = None
+        self.shapes_with_own_graphs = 0
+
+    def check_layers(self, batch: Batch) -> None:
+        graphs = graphs_so_far()
+        tensors = {
+            name: torch.as_tensor(batch[name], device=self.device) for name in ("ids", "depth", "end") if name in batch
+        }
+        self.model.hidden_states(**tensors)
+        if self.failure:
+            raise self.failure
+        self.shapes_with_own_graphs += self.compiler.varying_shapes and graphs_so_far() > graphs
+        if self.shapes_with_own_graphs > _MOST_SHAPES_WITH_OWN_GRAPHS:
+            raise Mismatch("the model's layers would be compiled anew for each length")
+
+    def layer(self, layer: nn.Module, hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """A failure is kept for later: this rank must go on gathering with the others."""
+        if not self.failure:
+            try:
+                return self._compared(layer, hidden.detach().requires_grad_(), arguments, keywords)
+            except Exception as error:
+                self.failure = error
+        return type(layer).forward(layer, hidden, *arguments, **keywords)
+
+    @torch.enable_grad()
+    def _compared(self, layer: nn.Module, hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if self.compiler.varying_shapes and not self.shapes_with_own_graphs:
+            _mark_sizes_that_vary(hidden, arguments, keywords)
+        graphs, seed = graphs_so_far(), partial(torch.manual_seed, 0)  # a router may add noise
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            seed()
+            output = self.compiler.compiled_layer(layer, hidden, *arguments, **keywords)
+            if graphs_so_far() > graphs or layer is self.compiler.layers[0]:
+                found = _results(layer, hidden, output)
+                seed()
+                expected = _results(layer, hidden, type(layer).forward(layer, hidden, *arguments, **keywords))
+                for name in expected:
+                    compare(f"a compiled layer's {name}", found[name], expected[name], self.model.lm.dtype)
+        return tree_map_only(Tensor, Tensor.detach, output)
+
+    def check_loss(self, terms: int) -> None:
+        if not self.model.chunks_logits:
+            return
+        head, dtype = self.model.head_loss, self.model.lm.dtype
+        vocabulary = full_shape(self.model.lm.get_output_embeddings().weight)[0]
+        generator = torch.Generator(self.device).manual_seed(0)
+        for rows in descending(min(terms, head.most_terms(vocabulary))):
+            logits = torch.randn(rows, head.width(vocabulary), dtype=dtype, device=self.device, generator=generator)
+            logits[:, vocabulary:] = -torch.inf
+            labels = torch.randint(vocabulary, (rows,), device=self.device, generator=generator)
+            for each in (logits, labels):
+                torch._dynamo.maybe_mark_dynamic(each, 0)
+            (loss, gradient), (own_loss, own_gradient) = (
+                terms_of(logits, labels, head.scale, head.cap)
+                for terms_of in (self.compiler.compiled_loss, loss_and_gradient)
+            )
+            compare("the compiled loss's gradient", gradient, own_gradient, dtype)
+            if not torch.isclose(loss, own_loss, rtol=1e-3):
+                raise Mismatch(f"the compiled loss is {loss:.4g}, and the model's own {own_loss:.4g}")
+
+
+def _results(layer: nn.Module, hidden: Tensor, output: Any) -> dict[str, Tensor]:
+    """Taken with `autograd.grad`, which leaves the weights' own gradients, and ZeRO's hooks on them, alone."""
+    states = output if isinstance(output, Tensor) else output[0]
+    weights = [weight for weight in layer.parameters() if weight.requires_grad]
+    direction = torch.randn(states.shape, generator=torch.Generator(states.device).manual_seed(0), device=states.device)
+    of_hidden, *of_weights = torch.autograd.grad(
+        states, [hidden, *weights], direction.to(states.dtype), materialize_grads=True
+    )
+    results = {"output": states.detach(), "gradient": of_hidden}
+    return results | (
+        {"gradient of its weights": torch.cat([each.flatten() for each in of_weights])} if weights else {}
+    )
+
+
+def _mark_sizes_that_vary(hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    """Left unmarked, a size would be compiled for once as it is, and a second time when it changes."""
+    rows, tokens = hidden.shape[:2]
+    for tensor in keywords["tree"].varying() if "tree" in keywords else ():
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    for tensor in filter(torch.is_tensor, tree_leaves([hidden, arguments, keywords])):
+        for axis, size in enumerate(tensor.shape):
+            if size == tokens or (axis == 0 and size == rows > 1):
+                torch._dynamo.maybe_mark_dynamic(tensor, axis)

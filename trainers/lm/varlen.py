@@ -1,0 +1,52 @@
+"""Tree attention as one call of FlashAttention on sequences of many lengths, for CUDA. It needs no compiler.
+
+Each stretch of nodes without a branch is a sequence of queries. Its keys are gathered along the path from the root to
+its last node, and causal attention, which aligns the last query with the last key, does the rest.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
+
+from shardtune.trainers.lm.attention import Rules
+
+_GROUPED_HEADS: dict[str, Any] = (
+    {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+)
+
+
+class VarlenTree:
+    def __init__(self, depth: Tensor, end: Tensor, max_length: int) -> None:
+        nodes = torch.arange(len(end), device=end.device)
+        stops = nodes[F.pad(depth.diff() != 1, (0, 1), value=True)] + 1
+        on_path = (nodes < stops[:, None]) & (end >= stops[:, None])
+        self.keys, self.max_length = on_path.nonzero()[:, 1], max_length
+        self.query_offsets, self.key_offsets = (F.pad(each, (1, 0)).int() for each in (stops, on_path.sum(1).cumsum(0)))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+        """The gathered keys and values are many times the nodes' own, so they are made again in the backward pass."""
+        output: Tensor = checkpoint(
+            self._attend, query, key, value, rules, use_reentrant=False, preserve_rng_state=False
+        )
+        return output
+
+    def varying(self) -> list[Tensor]:
+        return [self.keys, self.query_offsets, self.key_offsets]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+        def gathered(heads: Tensor) -> Tensor:
+            """By way of fp32, in which the gradients of a trunk's many copies are then summed."""
+            along_paths = heads[0].transpose(0, 1).float()[self.keys].to(heads.dtype)
+            return along_paths if _GROUPED_HEADS else along_paths.repeat_interleave(query.shape[1] // key.shape[1], 1)
+
+        queries, window = query[0].transpose(0, 1).contiguous(), (rules.window - 1 if rules.window else -1, 0)
+        sequences = self.query_offsets, self.key_offsets, self.max_length, self.max_length
+        options: dict[str, Any] = {"scale": rules.scale, "window_size": window} | _GROUPED_HEADS
+        output = varlen_attn(queries, gathered(key), gathered(value), *sequences, **options)
+        assert isinstance(output, Tensor)
+        return output.transpose(0, 1)[None]
