@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick lint
+.PHONY: demo test test-quick test-cuda lint kit
 
 demo: .venv/installed
 	$(BIN)/torchrun launch/train.py --deepspeed zero3
@@ -11,6 +11,14 @@ test: .venv/installed-dev
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -m "not multiprocess"
+
+# The attention kernel compiled for each card, and interpreted. It needs a CUDA build of torch, and no GPU.
+test-cuda: .venv-cuda/installed
+	.venv-cuda/bin/pytest tests/cuda_build -k compiles
+	TRITON_INTERPRET=1 .venv-cuda/bin/pytest tests/cuda_build -k interpreted
+
+kit: .venv/installed
+	$(BIN)/python -m benchmarks.kit gather outputs/kit
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -24,4 +32,9 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-cuda/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet "torch==2.14.*" hypothesis pytest --editable .
 	touch $@

@@ -170,7 +170,8 @@ class Estimate:
         trained = f", {self.model.trained:,} of them trained" * (self.model.trained != self.model.parameters)
         return [
             f"Size: {self.model.parameters:,} parameters{trained}. Computed for {self.world_size} x {self.device.name} "
-            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB (host: of a node; sent: by a rank in a step):",
+            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB "
+            "(host: of a node; sent: by a rank in a step):",
             *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
             f"Recommended: {self._advice()}",
         ]

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from pathlib import Path
 
 from benchmarks.measure import table_text
 from benchmarks.peers import table
@@ -21,19 +22,18 @@ class Bench:
     device: str
     scale: Scale
     inputs: Inputs
+    kept: Path
+    """For each job its log, and a file with a line for each of its runs."""
 
     @classmethod
-    def at(cls, folder, corpus, tokenizer):
+    def at(cls, folder, corpus, tokenizer, kept=None):
         gpu = _apart(gpu_name)
         scale, device = (GPU, gpu) if gpu else (CPU, f"{platform.machine()} CPU")
-        bench = cls(device, scale, Inputs(folder.absolute() / device.replace(" ", "-"), corpus.absolute(), tokenizer))
-        bench.kept.mkdir(parents=True, exist_ok=True)
+        folder = folder.absolute() / device.replace(" ", "-")
+        bench = cls(device, scale, Inputs(folder, corpus.absolute(), tokenizer), kept or folder / "results")
+        for each in (folder, bench.kept):
+            each.mkdir(parents=True, exist_ok=True)
         return bench
-
-    @property
-    def kept(self):
-        """A file for each job, with a line for each of its runs."""
-        return self.inputs.folder / "results"
 
     def results(self):
         return {

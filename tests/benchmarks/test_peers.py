@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.peers import table
 from benchmarks.peers.inputs import IGNORED, per_conversation
-from benchmarks.peers.jobs import CPU, GPU, restart_of, rows_of
+from benchmarks.peers.jobs import CPU, GPU, brief_rows, restart_of, rows_of
 from benchmarks.peers.peer import Peer
 from benchmarks.peers.running import Result, RunFailed, Trace, follow
 
@@ -31,8 +31,9 @@ def test_each_side_stands_at_its_fastest_setting_and_a_failed_one_is_told():
 
     line = cells(row, results)
     assert (line["ratio"], line["target"]) == ("11.00 x", "10 x: met")
-    assert (line["warm-up, s"], line["peak GiB"]) == ("70 / 20", "50.0 / 44.0")
+    assert (line["warm-up, s"], line["peak GiB"]) == ("70 / 20", "50.00 / 44.00")
     assert line["note"] == f"theirs: 1 of {len(row.theirs)} settings failed (ImportError: no kernel \\| here)"
+    results[named("expanded_defaults").theirs[0].key] = Result(speed=50)
     assert cells(named("expanded_defaults"), results)["ratio"] == "24.20 x"
     assert len(table.every_run(ROWS, results)[1]) == len(results)
 
@@ -57,17 +58,18 @@ def test_what_has_no_result_gets_no_ratio_and_no_verdict():
     row = named("tokens")
     line = cells(row, {row.ours[0].key: Result(speed=1), row.theirs[0].key: Result(failure="out of memory")})
     assert (line["theirs"], line["ratio"], line["target"]) == ("not measured", "", "1.1 x")
-    assert [line[1] for line in table.own_targets(ROWS, {})[1]] == ["not measured"] * 3
+    assert [line[1] for line in table.own_targets(ROWS, {})[1]] == ["not measured"] * 4
 
 
 def test_our_own_targets_take_the_worst_run():
     first, other = named("expanded").ours[0], named("tokens").ours[0]
-    results = {first.key: Result(speed=1, data_wait=0.001), other.key: Result(speed=1, data_wait=0.02)}
+    results = {first.key: Result(speed=1, data_wait=0.001, mfu=0.44), other.key: Result(speed=1, data_wait=0.02)}
     results[restart_of(first).key] = Result(first_step_seconds=12)
     assert [line[1:] for line in table.own_targets(ROWS, results)[1]] == [
         ["2.00%", "under 1%: **missed**"],
         ["12 s", "under 30 s: met"],
         ["0", "none: met"],
+        ["44%", "45%: **missed**"],
     ]
 
 
@@ -81,6 +83,32 @@ def test_both_sides_of_a_row_get_the_same_work_and_each_job_runs_once(scale):
     for row in rows:
         assert len({(job.data, job.size, job.total, job.precision) for job in (*row.ours, *row.theirs)}) == 1
         assert {job.key for job in (*row.ours, *row.theirs)} <= set(keys)
+
+
+def test_the_fastest_of_each_side_is_repeated_in_rounds_and_shown_by_its_median():
+    row = named("expanded")
+    runs = {job.key: [Result(speed=10 + place)] for side in (row.ours, row.theirs) for place, job in enumerate(side)}
+    speeds, order = iter([400, 30, 200, 20]), []
+    while jobs := table.to_repeat([row], results := {key: Result.median(each) for key, each in runs.items()}, 3):
+        for job in jobs:
+            order.append(job)
+            runs[job.key].append(Result(speed=next(speeds)))
+    assert order == [row.ours[-1], row.theirs[-1]] * 2
+    line = cells(row, results)
+    assert (line["ours, a second"], line["ratio"]) == ("200.0 (11.0 to 400.0)", "10.00 x")
+
+
+def test_the_brief_table_has_one_run_of_each_side_of_every_target():
+    rows = brief_rows(GPU)
+    assert {row.name: (row.target, len(row.ours), len(row.theirs)) for row in rows} == {
+        name: (target, 1, 1) for name, target in GPU.targets.items()
+    }
+
+
+@pytest.mark.multiprocess
+def test_a_run_is_stopped_at_the_deadline(tmp_path):
+    with pytest.raises(RunFailed, match="for lack of time"):
+        follow([sys.executable, "-c", "import time; time.sleep(600)"], tmp_path, tmp_path / "log", deadline=0)
 
 
 def test_speed_is_taken_after_the_warm_up():

@@ -1,8 +1,13 @@
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
 
+from shardtune.configs.devices import named_gpu
+from shardtune.configs.train import PlanSettings
+from shardtune.configs.zero import PRESETS
+from shardtune.trainers.plan import estimate_without_data
 from tests.support import tiny
 from tests.support.jobs import train
 from tests.support.tasks import flags_of
@@ -12,6 +17,9 @@ SHAPES = {
     "4B": QWEN3
     | {"model_type": "qwen3", "hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
     | {"num_key_value_heads": 8, "tie_word_embeddings": True},
+    "8B": QWEN3
+    | {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+    | {"num_key_value_heads": 8, "tie_word_embeddings": False},
     "30B": QWEN3
     | {"model_type": "qwen3_moe", "hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48}
     | {"num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8},
@@ -44,6 +52,30 @@ def test_the_examples_for_eight_gpus_fit_by_the_plan(shardtune, monkeypatch, nam
     monkeypatch.chdir(tiny.ROOT)
     plan = shardtune("plan", config=f"configs/examples/{example}.yaml", model=model, world_size=8, json=True).json()
     assert plan["estimates"]["zero2" if name == "4B" else "configs/examples/qwen3_30b_a3b_zero3.json"]["fits"]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "preset"),
+    [
+        ("8B", {}, "zero2"),
+        ("4B", {"total_batch_size": 512, "gpu": "H100-PCIe"}, "zero1"),
+        ("4B", {"world_size": 1, "gpu": "H200"}, "zero2"),
+    ],
+)
+def test_the_recommended_setting_fits_and_none_that_fits_is_faster(shardtune, model, flags, preset):
+    """Over a slow link, reducing once a step is worth its memory."""
+    flags = {"model": shape(model), "world_size": 8, "gpu": "H100"} | flags
+    best = shardtune("plan", **flags, json=True).json()["recommended"]
+    assert (best["deepspeed"], best["activation_checkpointing"]) == (preset, False)
+
+    estimate = estimate_without_data(PlanSettings.parse(flags), flags["world_size"], named_gpu(flags["gpu"]))
+    assert estimate.fits == (model == "4B")
+    choices = product(PRESETS, (False, True), range(1, 65))
+    others = [
+        estimate.but(deepspeed=name, activation_checkpointing=again, batch_size=size) for name, again, size in choices
+    ]
+    assert estimate.but(**best).fits
+    assert estimate.but(**best).step_seconds == min(other.step_seconds for other in others if other.fits)
 
 
 def test_auto_is_the_largest_batch_size_that_fits(shardtune):

@@ -63,6 +63,7 @@ def test_one_offline_run_holds_the_figures_and_carries_on_after_a_crash(models, 
     opened = next(record.run for record in records(second) if record.HasField("run"))
     config = {item.key: json.loads(item.value_json) for item in opened.config.update}
     assert (opened.project, config["total_batch_size"], config["precision"]) == ("tides", 4, "fp32")
+    assert config["paths"] == run.paths
     assert any(record.metric.step_metric == "step" for record in records(second)), "redone steps are not dropped"
 
 

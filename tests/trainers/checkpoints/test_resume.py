@@ -37,7 +37,12 @@ def stop_in(step, ranks=2, number=signal.SIGTERM, **flags):
 
 @pytest.mark.parametrize(
     ("task", "stage", "others"),
-    [("dialogue", 3, [(1, 3), (3, 2)]), ("tokens", 2, [(1, 2), (3, 3)]), ("features", 3, [(1, 2), (3, 3)])],
+    [
+        ("dialogue", 3, [(1, 1), (3, 2)]),
+        ("tokens", 2, [(1, 1), (3, 3)]),
+        ("features", 1, [(1, 2), (3, 3)]),
+        ("features", 3, [(3, 3)]),
+    ],
 )
 def test_a_run_stopped_in_its_second_epoch_goes_on_with_any_ranks_and_stage(models, tmp_path, task, stage, others):
     """Under these keys DeepSpeed reorders the parameters in its buffers, or cuts them into several."""
@@ -60,6 +65,7 @@ def test_a_run_stopped_in_its_second_epoch_goes_on_with_any_ranks_and_stage(mode
     [
         pytest.param(2, 6, signal.SIGUSR1, {"precision": "bf16", "dropout": 0.2}, id="bf16, dropout, in an evaluation"),
         pytest.param(3, 4, signal.SIGINT, {"precision": "bf16", "use_lora": True}, id="LoRA, at an epoch's end"),
+        pytest.param(1, 5, signal.SIGTERM, {"precision": "bf16"}, id="bf16 under stage 1"),
         pytest.param(3, 7, signal.SIGTERM, {"deepspeed": "zero3_offload"}, id="offload"),
     ],
 )

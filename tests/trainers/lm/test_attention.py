@@ -1,13 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from shardtune.data.dialogue.samples import Sample
-from shardtune.data.dialogue.trees import Forest
 from shardtune.trainers.lm import flex
 from shardtune.trainers.lm.attention import DenseTree, Rules
-from tests.support.jobs import train
-from tests.support.tasks import flags_of
+from shardtune.trainers.lm.varlen import VarlenTree
+from tests.support.forests import (
+    by_definition,
+    depth_and_end,
+    flash_attention_on_cpu,
+    visible,
+)
 
 RULES = [Rules(), Rules(scale=0.3, window=50), Rules(softcap=2.0)]
 
@@ -15,58 +20,67 @@ RULES = [Rules(), Rules(scale=0.3, window=50), Rules(softcap=2.0)]
 def forest_and_heads(seed):
     """Trees whose branches cross the blocks of either kernel, and random queries, keys and values for them."""
     rng = np.random.default_rng(seed)
-    parts = [np.full(rng.integers(1, 90), token, np.int32) for token in range(3)]
-    samples = [Sample(np.concatenate([parts[each] for each in rng.integers(3, size=3)]), 1) for _ in range(6)]
-    batch = Forest.of(samples).batch()
-    depth, end = torch.as_tensor(batch["depth"]), torch.as_tensor(batch["end"])
+    depth, end = depth_and_end(rng.integers(1, 90, size=3), rng.integers(3, size=(6, 3)))
     torch.manual_seed(seed)
     return depth, end, [torch.randn(1, heads, len(end), 16) for heads in (4, 2, 2)]
 
 
-def by_definition(depth, end, query, key, value, rules):
-    nodes = torch.arange(len(end))
-    visible = (nodes <= nodes[:, None]) & (nodes[:, None] < end) & (depth[:, None] - depth < (rules.window or 10**6))
-    scores = query @ key.repeat_interleave(2, 1).mT * (rules.scale or 0.25)
-    if rules.softcap:
-        scores = rules.softcap * (scores / rules.softcap).tanh()
-    return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value.repeat_interleave(2, 1)
+def assert_attends_by_definition(make_tree, seed, rules):
+    depth, end, heads = forest_and_heads(seed)
+    heads, direction = [each.requires_grad_() for each in heads], torch.randn(heads[0].shape)
+    found, expected = make_tree(depth, end).attend(*heads, rules), by_definition(depth, end, *heads, rules)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(output, heads, direction) for output in (found, expected))
+    torch.testing.assert_close(*gradients, atol=3e-5, rtol=1e-5)
 
 
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("seed", range(3))
 def test_the_dense_mask_attends_to_ancestors_alone(seed, rules):
-    depth, end, heads = forest_and_heads(seed)
-    torch.testing.assert_close(DenseTree(depth, end).attend(*heads, rules), by_definition(depth, end, *heads, rules))
+    assert_attends_by_definition(DenseTree, seed, rules)
+
+
+@pytest.mark.parametrize("rules", RULES[:2])
+@pytest.mark.parametrize("seed", range(3))
+def test_sequences_of_many_lengths_attend_to_ancestors_alone(seed, rules):
+    flash_attention_on_cpu()
+    assert_attends_by_definition(lambda depth, end: VarlenTree(depth, end, int(depth.max()) + 1), seed, rules)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("rules", RULES)
-def test_flex_attention_is_given_the_same_rule_and_every_block_that_it_needs(monkeypatch, rules):
+def test_flex_attention_is_given_the_same_rule(monkeypatch, rules):
     """Uncompiled, it applies the rule and ignores the blocks, so they are checked apart."""
     monkeypatch.setattr(flex, "compiled_kernel", lambda: torch.compiler.set_stance("force_eager")(flex.kernel))
     depth, end, heads = forest_and_heads(0)
     tree = flex.FlexTree(depth, end, capacity=len(end) + 200)
     torch.testing.assert_close(tree.attend(*heads, rules), by_definition(depth, end, *heads, rules))
 
-    mask, nodes = tree.masks[rules.window], torch.arange(tree.length)
-    needed = mask.mask_mod(0, 0, nodes[:, None], nodes).unflatten(1, (-1, 128)).unflatten(0, (-1, 128)).any(3).any(1)
-    assert (mask.to_dense()[0, 0].bool() | ~needed).all()
-    assert rules.window or (mask.to_dense()[0, 0].bool() == needed).all()
+
+def blocks_of(tree, window):
+    """Those that the kernel computes with the rule, those that it takes for full, and what the definition says."""
+    mask = tree.masks[window]
+    listed = [(mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices)]
+    with_rule, full = (flex.BlockMask.from_kv_blocks(*each).to_dense()[0, 0].bool() for each in listed)
+    pairs = visible(tree.depth, tree.end, window).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    return with_rule, full, pairs.any(3).any(1), pairs.all(3).all(1)
 
 
-def ask_for_a_kernel_that_cannot_compile():
-    from shardtune.trainers.lm import probe
+@given(
+    st.lists(st.sampled_from([1, 40, 127, 128, 129, 300]), min_size=3, max_size=3),
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=3), min_size=1, max_size=4),
+    st.sampled_from([None, 1, 128, 255, 256, 400]),
+)
+def test_flex_attention_is_given_every_block_that_it_needs_and_told_which_are_full(parts, paths, window):
+    depth, end = depth_and_end(parts, paths)
+    with_rule, full, needed, whole = blocks_of(flex.FlexTree(depth, end, len(end), [window]), window)
+    assert torch.equal(full, whole)
+    assert not (with_rule & full).any()
+    assert (with_rule | full | ~needed).all()
+    assert window or torch.equal(with_rule | full, needed)
 
-    def no_compiler():
-        raise RuntimeError("no working C++ compiler")
 
-    probe.wants_kernel, flex.compiled_kernel = lambda device: True, no_compiler
-
-
-@pytest.mark.multiprocess
-def test_a_kernel_that_fails_leaves_the_dense_mask_and_one_line(models):
-    flags = flags_of("dialogue", models) | {"max_steps": 2, "deepspeed": "zero3"}
-    run = train(2, ask_for_a_kernel_that_cannot_compile, **flags)
-    assert run.output.count("without the compiled FlexAttention kernel: RuntimeError: no working C++ compiler") == 1
-    assert (run.paths["kernel"], sorted(run.paths["why_not"])) == ("dense", ["compiled", "flex", "varlen"])
-    assert run.column("train/loss") == train(2, **flags).column("train/loss")
+def test_a_window_leaves_out_the_blocks_behind_it():
+    depth, end = depth_and_end([2046], [[0]])
+    with_rule, full, *_ = blocks_of(flex.FlexTree(depth, end, len(end), [256]), 256)
+    assert (with_rule | full)[:-1].sum() == 1 + 2 + 3 * 13  # of 120 without a window

@@ -34,7 +34,7 @@ def test_adapters_follow_plain_peft_and_export_either_way(models, shardtune, tmp
     run = train(2, model=models(name), data=data, deepspeed=small_buckets(stage), **flags | OPTIMIZER)
 
     model, curve = plain_lora(models(name), targets)
-    assert "padded batches" not in run.output
+    assert run.paths["trees"]
     assert run.column("train/loss") == pytest.approx(curve.losses, abs=1e-5)
     assert run.column("train/grad_norm") == pytest.approx(curve.grad_norms, rel=1e-5)
 

@@ -1,0 +1,51 @@
+"""The FlexAttention kernel as Inductor writes it for each card, on a machine with none: `make test-cuda`."""
+
+import os
+
+import pytest
+import torch
+
+from shardtune.trainers.lm import flex
+from shardtune.trainers.lm.attention import Rules
+from tests.support import cards
+from tests.support.forests import by_definition, forest_with_a_long_trunk
+
+is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def compile_for(monkeypatch, card, backend):
+    cards.pretend(monkeypatch, card)
+    torch.compiler.reset()
+    compiled = torch.compile(flex.kernel, fullgraph=True, dynamic=False, backend=backend)
+    monkeypatch.setattr(flex, "compiled_kernel", lambda: compiled)
+
+
+@pytest.mark.skipif(is_interpreted, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("card", cards.SHARED_BYTES)
+def test_it_compiles_and_fits_in_shared_memory(monkeypatch, card, size):
+    """With a window and a cap, which take the most."""
+    compile_for(monkeypatch, card, cards.collecting(kernels := []))
+    tree = flex.FlexTree(torch.arange(500), torch.full([500], 500), 500, shared_bytes=cards.SHARED_BYTES[card])
+    heads = [torch.zeros(1, count, 500, size, dtype=torch.bfloat16, requires_grad=True) for count in (4, 2, 2)]
+    tree.attend(*heads, Rules(size**-0.5, window=300, softcap=50.0)).sum().backward()
+
+    forward, backward = (kernel.build(card).metadata.shared for kernel in kernels if kernel.kind == "template")
+    assert max(forward, backward) <= cards.SHARED_BYTES[card]
+
+
+@pytest.mark.skipif(not is_interpreted, reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize(("card", "size", "rules"), [(90, 16, Rules(0.25)), (89, 64, Rules(0.25, window=280))], ids=str)
+def test_interpreted_it_gives_the_output_and_gradients_of_a_whole_mask(monkeypatch, card, size, rules):
+    compile_for(monkeypatch, card, cards.interpreting())
+    depth, end = forest_with_a_long_trunk()
+    tree = flex.FlexTree(depth, end, len(end), [rules.window], cards.SHARED_BYTES[card])
+    assert tree.masks[rules.window].full_kv_num_blocks.any()
+    torch.manual_seed(0)
+    heads = [torch.randn(1, len(end), count, size).transpose(1, 2).requires_grad_() for count in (2, 1, 1)]
+
+    def results(output):
+        return output, *torch.autograd.grad(output.square().sum(), heads)
+
+    expected = results(by_definition(depth, end, *heads, rules))
+    torch.testing.assert_close(results(tree.attend(*heads, rules)), expected, atol=1e-4, rtol=1e-4)

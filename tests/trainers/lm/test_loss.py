@@ -1,0 +1,39 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from shardtune.trainers.lm import loss
+from shardtune.trainers.lm.loss import HeadLoss
+
+
+def head_and_terms(vocabulary, terms, dtype=torch.float32):
+    torch.manual_seed(0)
+    tensors = [
+        torch.randn(shape).div(2).to(dtype).requires_grad_() for shape in ([terms, 16], [vocabulary, 16], [vocabulary])
+    ]
+    return tensors, torch.randint(vocabulary, [terms])
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.5, None), (2, 1.5)])
+@pytest.mark.parametrize(("vocabulary", "terms"), [(50, 0), (50, 1), (128, 30), (201, 77)])
+def test_chunks_give_the_loss_and_the_gradients_of_whole_logits(monkeypatch, vocabulary, terms, scale, cap):
+    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 2000)
+    (hidden, *head), labels = head_and_terms(vocabulary, terms)
+    logits = F.linear(hidden, *head) * scale
+    expected = F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, labels, reduction="none")
+    with torch.no_grad():
+        torch.testing.assert_close(HeadLoss(scale, cap)(hidden, labels, *head), expected)
+
+    total = HeadLoss(scale, cap)(hidden, labels, *head)
+    torch.testing.assert_close(total, expected.sum())
+    torch.testing.assert_close(*(torch.autograd.grad(0.3 * each, [hidden, *head]) for each in (total, expected.sum())))
+
+
+def test_in_bf16_the_gradient_of_the_head_is_no_worse_for_many_chunks(monkeypatch):
+    """Summed in bf16, 128 chunks put it off by 1%."""
+    (hidden, weight, _), labels = head_and_terms(64, 2048, torch.bfloat16)
+    exact = weight.detach().float().requires_grad_()
+    F.cross_entropy(hidden.float() @ exact.T, labels, reduction="sum").backward()
+    monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 64 * 16)
+    HeadLoss(1, None)(hidden, labels, weight, None).backward()
+    assert (weight.grad - exact.grad).norm() / exact.grad.norm() < 0.004
