@@ -52,10 +52,13 @@ def gather(kit, python, corpus):
     return size > MOST_BYTES
 
 
+def is_installed(wheel):
+    name, version, *_ = wheel.name.split("-")
+    return any(each.version == version for each in metadata.distributions(name=name))
+
+
 def run(kit, flags):
-    missing = [
-        wheel for wheel in (kit / "wheels").iterdir() if not any(metadata.distributions(name=wheel.name.split("-")[0]))
-    ]
+    missing = [wheel for wheel in (kit / "wheels").iterdir() if not is_installed(wheel)]
     with tempfile.TemporaryDirectory() as site:
         if missing:
             subprocess.run(

@@ -149,7 +149,9 @@ class DialogueTask(LanguageTask):
         rng = np.random.default_rng(0)
 
         def samples(*lengths: int) -> list[Sample]:
-            return [Sample(rng.integers(self.vocab_size, size=each, dtype=np.int32), 1) for each in lengths]
+            return [
+                Sample(rng.integers(self.vocab_size, size=each, dtype=np.int32), (each + 1) // 2) for each in lengths
+            ]
 
         if self.train.packing == "rows":
             counts = dict.fromkeys([rows, 1])

@@ -15,6 +15,8 @@ class FastPaths:
     """Dialogues are packed as prefix trees, and not padded."""
     kernel: Kernel | None = None
     """Their attention."""
+    short_last_mlp: bool | None = None
+    """On trees, it runs only for the tokens whose loss is taken."""
     chunked_logits: bool | None = None
     compiled: bool | None = None
     """The layers and the loss, in training."""
@@ -28,7 +30,7 @@ class FastPaths:
     """The times that a layer or the loss met something that no graph was checked for, and ran as plain code."""
     load_mode: str | None = None
     why_not: dict[str, str] = field(default_factory=dict)
-    """A path that was left (trees, flex, varlen, chunked_logits or compiled) -> the reason."""
+    """A path or a kernel that was left -> the reason."""
     format_version: int = 1
 
     def but(self, why_not: Mapping[str, str | None] | None = None, **changes: Any) -> Self:
@@ -47,6 +49,8 @@ class FastPaths:
         if self.kernel:
             left = [f"not {name}: {self.why_not[name]}" for name in ("flex", "varlen") if name in self.why_not]
             rows["attention kernel"] = "; ".join([self.kernel, *left])
+        if self.short_last_mlp is not None:
+            rows["last MLP on targets alone"] = said(self.short_last_mlp, "short_last_mlp")
         if self.chunked_logits is not None:
             rows["logits in chunks"] = said(self.chunked_logits, "chunked_logits")
         if self.compiled is not None:

@@ -42,7 +42,7 @@ class Bench:
         }
 
     def forget(self, job):
-        (self.kept / f"{job.key}.jsonl").unlink()
+        (self.kept / f"{job.key}.jsonl").unlink(missing_ok=True)
 
     def prepare(self, job):
         if not self.inputs.is_ready(job):

@@ -154,7 +154,7 @@ CPU = Scale(
     timed_steps=1,
     timed_steps_if_shared=9,
     dialogue_batch_sizes=(4, 1),
-    token_batch_sizes=(4,),
+    token_batch_sizes=(4, 16),
     trl={
         "4 of like length": _by_length(4),
         "4 of like length, compiled": _by_length(4, torch_compile=True),

@@ -43,7 +43,7 @@ def flash_attention_on_cpu():
         keys, values = (each.repeat_interleave(groups, 1).split(key_offsets.diff().tolist()) for each in (key, value))
         for heads in zip(query.split(query_offsets.diff().tolist()), keys, values, strict=True):
             queries, seen = len(heads[0]), len(heads[1])
-            assert is_causal and queries <= most_queries and seen <= most_keys
+            assert (is_causal or options["window_size_right"] == 0) and queries <= most_queries and seen <= most_keys
             behind = torch.arange(seen - queries, seen)[:, None] - torch.arange(seen)
             mask = (behind >= 0) & (behind <= (seen if left < 0 else left))
             scores = torch.einsum("qhd,khd->hqk", *heads[:2]) * (options.get("scale") or query.shape[-1] ** -0.5)

@@ -39,7 +39,7 @@ pytestmark = pytest.mark.multiprocess
 def test_any_layout_follows_plain_pytorch(models, model, ranks, stage, flags):
     """The llama has tied embeddings and a plain template; the qwen3 is untied and its template rewrites history."""
     finished = run(models(model), ranks, stage, **flags)
-    assert finished.paths["trees"]
+    assert finished.paths["trees"] and finished.paths["short_last_mlp"]
     assert_follows(finished, plain_curve(models(model)))
 
 

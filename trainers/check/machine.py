@@ -40,7 +40,7 @@ def devices(name: str, place: Place) -> str:
     device = place.ranks.device
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    elif any(Path("/dev").glob("nvidia[0-9]*")) and "CUDA_VISIBLE_DEVICES" not in os.environ:
+    elif any(Path("/dev").glob("nvidia[0-9]*")) and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
         raise Wrong(f"The node has a GPU, and torch {torch.__version__} cannot use it")
     whole_numbers = torch.randint(-3, 4, (2, 512, 512), generator=torch.Generator().manual_seed(0))
     if not torch.equal(torch.mm(*whole_numbers.to(device, torch.float32)).cpu().long(), torch.mm(*whole_numbers)):

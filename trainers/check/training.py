@@ -96,8 +96,9 @@ def _train(place: Place, **settings: Any) -> RunFolder:
 def _judged(run: RunFolder, place: Place, precision: str = "fp32") -> str:
     if not place.ranks.is_main:
         return ""
-    if not (paths := _paths(run))["trees"]:
-        raise Wrong(f"It did not train on prefix trees: {paths['why_not']['trees']}")
+    paths = _paths(run)
+    if left := next((path for path in ("chunked_logits", "trees") if not paths[path]), None):
+        raise Wrong(f"It trained without {left}: {paths['why_not'][left]}")
     tiny = tiny_job(place.scratch)
     pairs = {"loss": (_column(run, "train/loss"), tiny.plain.losses)}
     pairs["gradient norm"] = _column(run, "train/grad_norm"), tiny.plain.grad_norms
@@ -111,7 +112,7 @@ def _judged(run: RunFolder, place: Place, precision: str = "fp32") -> str:
     for name, error in errors.items():
         if not error < _TOLERANCE[precision]:
             raise Wrong(f"The {name} differs from a plain PyTorch loop's by {error:.2%}")
-    return f"{STEPS} steps within {max(errors.values()):.0e} of a plain PyTorch loop"
+    return f"{STEPS} steps within {max(errors.values()):.0e} of a plain PyTorch loop, with {paths['kernel']} attention"
 
 
 def _column(run: RunFolder, name: str) -> Any:

@@ -27,8 +27,8 @@ def _blocks(
 
 
 def _by_node(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Zeros of [1, heads, nodes, ...] with the nodes outermost in memory, as the layer's projections have them."""
-    return torch.zeros(like.transpose(1, 2).shape, dtype=dtype, device=like.device).transpose(1, 2)
+    """Room for [1, heads, nodes, ...] with the nodes outermost in memory, as the layer's projections have them."""
+    return torch.empty(like.transpose(1, 2).shape, dtype=dtype, device=like.device).transpose(1, 2)
 
 
 def _take(heads: Tensor, nodes: Tensor) -> Tensor:
@@ -59,11 +59,8 @@ def _gradients(
     of_output: Tensor, saved: list[Tensor], block: int, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value, keys, offsets, masks, output, log_sum = saved
-    of_query, of_key, of_value = (
-        _by_node(query, query.dtype),
-        _by_node(key, torch.float32),
-        _by_node(value, torch.float32),
-    )
+    of_query = _by_node(query, query.dtype)
+    of_key, of_value = (_by_node(each, torch.float32).zero_() for each in (key, value))
     for at, seen, mask in _blocks(keys, offsets, masks, block, query.shape[2]):
         heads = query[:, :, at], _take(key, seen), _take(value, seen)
         of_query[:, :, at], *of_seen = _backward(

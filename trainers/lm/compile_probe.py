@@ -9,30 +9,32 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtune.data.examples import Batch
-from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
+from shardtune.trainers.lm.checks import Mismatch, compare, obstacle, reason_of
 from shardtune.trainers.lm.compiling import Compiler, graphs_so_far
 from shardtune.trainers.lm.loss import loss_and_gradient
 from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import full_shape, is_partitioned
+from shardtune.trainers.weights import expert_blocks, full_shape, is_partitioned
 
-_MOST_SHAPES_WITH_OWN_GRAPHS = 4
+_MOST_SHAPES_WITH_OWN_GRAPHS = 5
+_SAMPLES_OF_A_WEIGHT = 2**16
 
 
 def descending(largest: int) -> list[int]:
     """Sizes from `largest` to 2. The compiler may write other code for small sizes than for large ones."""
-    return [largest, *descending(max(largest // 4, 2))] if largest > 2 else [2]
+    return [largest, *descending(max(largest // 2, 2))] if largest > 2 else [2]
 
 
 def try_compiling(compiler: Compiler, batches: Sequence[Batch], ranks: Ranks) -> str | None:
     """Compile for micro-batches like these, the usual shape first. If that fails on any rank, say why."""
     model = compiler.model
     probe = _Probe(compiler, ranks.device)
-    checks = [partial(probe.check_layers, batch) for batch in batches]
+    checks = [(partial(probe.check_layers, batch), is_partitioned(model)) for batch in batches]
+    checks.append((partial(probe.check_loss, batches[0]["ids"].size), False))
     compiler.install()
     with compiler.probing(probe.layer):
         model.train()
-        for check in [*checks, partial(probe.check_loss, batches[0]["ids"].size)]:
-            if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
+        for check, gathers in checks:
+            if reason := obstacle(check, ranks, gathers):
                 compiler.remove()
                 break
         model.eval()
@@ -45,17 +47,17 @@ class _Probe:
 
     def __init__(self, compiler: Compiler, device: torch.device) -> None:
         self.compiler, self.model, self.device = compiler, compiler.model, device
-        self.failure: Exception | None = None
+        self.failure: str | None = None
         self.shapes_with_own_graphs = 0
 
     def check_layers(self, batch: Batch) -> None:
         graphs = graphs_so_far()
         tensors = {
-            name: torch.as_tensor(batch[name], device=self.device) for name in ("ids", "depth", "end") if name in batch
+            name: torch.as_tensor(array, device=self.device) for name, array in batch.items() if name != "labels"
         }
         self.model.hidden_states(**tensors)
         if self.failure:
-            raise self.failure
+            raise Mismatch(self.failure)
         self.shapes_with_own_graphs += self.compiler.varying_shapes and graphs_so_far() > graphs
         if self.shapes_with_own_graphs > _MOST_SHAPES_WITH_OWN_GRAPHS:
             raise Mismatch("the model's layers would be compiled anew for each length")
@@ -66,18 +68,23 @@ class _Probe:
             try:
                 return self._compared(layer, hidden.detach().requires_grad_(), arguments, keywords)
             except Exception as error:
-                self.failure = error
+                self.failure = reason_of(error)
         return type(layer).forward(layer, hidden, *arguments, **keywords)
 
     @torch.enable_grad()
     def _compared(self, layer: nn.Module, hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if any(weight.is_cuda and weight.data_ptr() % 16 for weight in layer.parameters()):  # a kernel would crash
+            raise Mismatch("a layer's weights are not aligned in ZeRO's buffer")
         if self.compiler.varying_shapes and not self.shapes_with_own_graphs:
             _mark_sizes_that_vary(hidden, arguments, keywords)
+            if self.model.last_mlp:
+                torch._dynamo.maybe_mark_dynamic(self.model.last_mlp.tokens, 0)
         graphs, seed = graphs_so_far(), partial(torch.manual_seed, 0)  # a router may add noise
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             seed()
             output = self.compiler.compiled_layer(layer, hidden, *arguments, **keywords)
-            if graphs_so_far() > graphs or layer is self.compiler.layers[0]:
+            # Among a few tokens, one that rounding sends to another expert would look like a fault.
+            if graphs_so_far() > graphs or (layer is self.compiler.layers[0] and not expert_blocks(layer)):
                 found = _results(layer, hidden, output)
                 seed()
                 expected = _results(layer, hidden, type(layer).forward(layer, hidden, *arguments, **keywords))
@@ -115,9 +122,10 @@ def _results(layer: nn.Module, hidden: Tensor, output: Any) -> dict[str, Tensor]
         states, [hidden, *weights], direction.to(states.dtype), materialize_grads=True
     )
     results = {"output": states.detach(), "gradient": of_hidden}
-    return results | (
-        {"gradient of its weights": torch.cat([each.flatten() for each in of_weights])} if weights else {}
-    )
+    if weights:
+        samples = [each.flatten()[:: each.numel() // _SAMPLES_OF_A_WEIGHT | 1] for each in of_weights]
+        results["gradient of its weights"] = torch.cat(samples)
+    return results
 
 
 def _mark_sizes_that_vary(hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:

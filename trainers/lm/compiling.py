@@ -5,13 +5,16 @@ and activation checkpointing stay outside, around the layer. Graphs are made onl
 each. A call that fits none of them later runs as plain code.
 """
 
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch._functorch.config
+import torch._inductor.config
+import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
@@ -19,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from shardtune.trainers.lm.loss import loss_and_gradient
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.weights import decoder_layers, expert_blocks
+
+log = logging.getLogger(__name__)
 
 _MOST_GRAPHS_OF_A_FUNCTION = 64
 
@@ -36,6 +41,20 @@ def breaks_so_far() -> set[str]:
 def room_for_graphs() -> Iterator[None]:
     """torch's limit of 8 for a function counts all kinds of layer, and all runs in a process, together."""
     with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS_OF_A_FUNCTION):
+        yield
+
+
+@contextmanager
+def _compiler_settings(varying_shapes: bool) -> Iterator[None]:
+    with ExitStack() as patches:
+        # A graph that kept a view of a weight for its backward pass would keep all that ZeRO-3 had gathered.
+        patches.enter_context(torch._functorch.config.patch(recompute_views=True))
+        patches.enter_context(torch._inductor.config.patch({"cpp.use_decompose_tanh": True}))  # GELU, on CPU
+        # Inductor would choose how to sum over tokens by their count, and so tie each graph to a range of lengths.
+        if varying_shapes and torch.cuda.is_available():
+            patches.enter_context(torch._inductor.config.patch({"triton.mix_order_reduction": False}))
+        elif varying_shapes:
+            patches.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))
         yield
 
 
@@ -67,10 +86,9 @@ class Compiler:
 
     @contextmanager
     def probing(self, check: Callable[..., Any]) -> Iterator[None]:
-        """A graph that kept a view of a weight for its backward pass would keep all that ZeRO-3 had gathered."""
         self.check = check
         try:
-            with torch._functorch.config.patch(recompute_views=True), room_for_graphs():
+            with room_for_graphs(), _compiler_settings(self.varying_shapes):
                 yield
         finally:
             self.check, self.plain_calls = None, 0
@@ -80,6 +98,8 @@ class Compiler:
             return type(layer).forward(layer, hidden, *arguments, **keywords)
         if self.check:
             return self.check(layer, hidden, arguments, keywords)
+        weights = [weight for weight in layer.parameters() if weight.requires_grad]
+        hidden = _HoldGradients.apply(hidden, *weights)  # type: ignore[no-untyped-call]
         run = partial(self._without_compiling, self.compiled_layer, layer, **keywords)
         return (
             checkpoint(run, hidden, *arguments, use_reentrant=False)
@@ -93,18 +113,41 @@ class Compiler:
 
     def _layer(self, layer: nn.Module, /, *arguments: Any, **keywords: Any) -> Any:
         if not torch.compiler.is_compiling():
-            self.plain_calls += 1
+            self._count_plain_call()
         return type(layer).forward(layer, *arguments, **keywords)
 
     def _loss(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         if not torch.compiler.is_compiling():
-            self.plain_calls += 1
+            self._count_plain_call()
         return loss_and_gradient(*arguments)
+
+    def _count_plain_call(self) -> None:
+        if self.varying_shapes and not self.plain_calls and not self.check:
+            log.warning(
+                "A micro-batch fits none of the compiled graphs, and runs as plain code. paths.json counts these."
+            )
+        self.plain_calls += 1
 
     def _experts(self) -> list[nn.Module]:
         """Their shapes depend on the routing, so a layer's graphs end before them and begin again after."""
         blocks = expert_blocks(self.model).values()
         return [block.get_submodule("experts") if block in self.layers else block for block in blocks]
+
+
+class _HoldGradients(torch.autograd.Function):
+    """Keeps a layer's weights from getting their gradients until its backward pass has ended.
+
+    ZeRO-2 lays gradients in its bucket as they come, and sums the ranks' buckets by place. Without this, a rank that
+    ran the layer as plain code would have them in another order than one that ran its graph.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *weights: Tensor) -> Tensor:
+        return hidden.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *of_hidden: Tensor) -> tuple[Tensor | None, ...]:
+        return of_hidden[0], *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 def _run_experts(block: nn.Module, *arguments: Any, **keywords: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
+from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import HeadLoss
 from shardtune.trainers.weights import decoder_layers
 
@@ -26,6 +27,7 @@ class LanguageModel(nn.Module):
         self.text_config = lm.config.get_text_config()
         self.own_attention_name = lm.config._attn_implementation
         self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
+        self.last_mlp: LastMlp | None = None
         self.head_loss = HeadLoss.of(self.text_config)
         self.chunks_logits = isinstance(lm.get_output_embeddings(), nn.Linear)
         if self.chunks_logits:
@@ -53,22 +55,29 @@ class LanguageModel(nn.Module):
         """
         supervised = slice(None) if loss_at is None else loss_at
         if self.chunks_logits:
-            hidden_MH = self.hidden_states(ids, depth, end).flatten(0, 1)[supervised]
+            hidden_MH = self.hidden_states(ids, loss_at, depth, end).flatten(0, 1)[supervised]
             head = self.lm.get_output_embeddings()
             losses_M = self.head_loss(hidden_MH, labels.flatten(), head.weight, head.bias)
         else:
-            logits_MV = self.lm(**self._inputs(ids, depth, end)).logits.flatten(0, 1)[supervised]
+            logits_MV = self.lm(**self._inputs(ids, loss_at, depth, end)).logits.flatten(0, 1)[supervised]
             losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
         return {"loss": losses_M if each else losses_M.sum()}
 
-    def hidden_states(self, ids: Tensor, depth: Tensor | None = None, end: Tensor | None = None) -> Tensor:
-        hidden_BTH: Tensor = self.lm.base_model(**self._inputs(ids, depth, end)).last_hidden_state
+    def hidden_states(
+        self, ids: Tensor, loss_at: Tensor | None = None, depth: Tensor | None = None, end: Tensor | None = None
+    ) -> Tensor:
+        """Those of tokens that are not at `loss_at` may be left unfinished."""
+        hidden_BTH: Tensor = self.lm.base_model(**self._inputs(ids, loss_at, depth, end)).last_hidden_state
         return hidden_BTH
 
-    def _inputs(self, ids: Tensor, depth: Tensor | None, end: Tensor | None) -> dict[str, object]:
+    def _inputs(
+        self, ids: Tensor, loss_at: Tensor | None, depth: Tensor | None, end: Tensor | None
+    ) -> dict[str, object]:
         inputs: dict[str, object] = {"input_ids": ids, "use_cache": False}
         if depth is not None and end is not None:
             inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end)}
+        if self.last_mlp:
+            self.last_mlp.choose(None if depth is None else loss_at)
         return inputs
 
     def use_trees(self, on: bool) -> None:
@@ -78,6 +87,8 @@ class LanguageModel(nn.Module):
     def own_attention(self) -> Iterator[None]:
         used_trees = self.lm.config._attn_implementation == TREE_ATTENTION
         self.use_trees(False)
+        if self.last_mlp:
+            self.last_mlp.choose(None)
         try:
             yield
         finally:

@@ -22,6 +22,7 @@ from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
 from shardtune.trainers.lm.compiling import room_for_graphs
 from shardtune.trainers.lm.flex import FlexTree, shared_memory
+from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import scores_of
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.varlen import VarlenTree
@@ -74,6 +75,10 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: 
         model.use_trees(False)
         return paths.but({"trees": reason}, trees=False)
 
+    model.make_tree = DenseTree
+    reason = _shorten_last_mlp(model, forest, ranks)
+    paths = paths.but({"short_last_mlp": reason}, short_last_mlp=not reason)
+
     def check(kernel: Kernel) -> None:
         if settings.dropout:
             raise Mismatch("it has no dropout")
@@ -90,6 +95,23 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: 
     model.make_tree = trees[kernel]
     left = {name: "it needs a GPU" for name in _KERNEL_NAMES if name not in trees}
     return paths.but(left, trees=True, kernel=kernel)
+
+
+def _shorten_last_mlp(model: LanguageModel, forest: Forest, ranks: Ranks) -> str | None:
+    if (last_mlp := LastMlp.of(model.lm)) is None:
+        return "the last layer has no plain MLP"
+    replies = Forest.of([Sample(sample.ids, len(sample.ids) - 2) for sample in forest.samples]).batch()
+    expected = _losses(model, replies, ranks)
+    model.last_mlp = last_mlp
+    last_mlp.install()
+
+    def check() -> None:
+        compare("the loss", _losses(model, replies, ranks), expected, model.lm.dtype)
+
+    if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
+        model.last_mlp = None
+        last_mlp.remove()
+    return reason
 
 
 def tree_makers(

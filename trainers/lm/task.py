@@ -89,6 +89,10 @@ class LanguageTask(Task):
         if failure := try_compiling(self.compiler, self.probe_batches(ranks), ranks):
             log.warning("Going on without torch.compile: %s.", failure)
             return paths.but({"compiled": failure}, compiled=False)
+        if not self.compiler.layers:
+            return paths.but(
+                {"compiled": "the model's layers are not transformers' own, so only its loss is"}, compiled=False
+            )
         self.graphs_at_start = graphs_so_far()
         return paths.but(compiled=True, graphs=graphs_so_far() - graphs, graph_breaks=len(breaks_so_far() - breaks))
 

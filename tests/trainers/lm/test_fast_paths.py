@@ -29,10 +29,11 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
 @pytest.mark.parametrize(
     ("model", "stage", "flags", "setup", "kernel", "graphs", "breaks"),
     [
-        pytest.param("qwen3", 2, RECOMPUTED, cuda_path.trace_only, "dense", 2, 0, id="a layer and the loss"),
-        pytest.param("qwen3", 3, RECOMPUTED, cuda_path.with_flex, "flex", 4, 0, id="and the kernel, twice"),
+        pytest.param("qwen3", 2, RECOMPUTED, cuda_path.trace_only, "dense", 3, 0, id="a layer, the last, the loss"),
+        # Dynamo loses a write that follows FlexAttention. `kernels` makes one, so the first layer is traced twice.
+        pytest.param("qwen3", 3, RECOMPUTED, cuda_path.with_flex, "flex", 4, 0, id="with the kernel inside"),
         pytest.param("gemma3", 3, {}, cuda_path.with_varlen, "varlen", 3, 0, id="two kinds of layer"),
-        pytest.param("qwen3_moe", 3, RECOMPUTED, cuda_path.trace_only, "dense", 3, 1, id="around experts"),
+        pytest.param("qwen3_moe", 3, RECOMPUTED, cuda_path.trace_only, "dense", 4, 1, id="around experts"),
     ],
 )
 def test_compiled_layers_change_no_update(models, model, stage, flags, setup, kernel, graphs, breaks):
@@ -51,11 +52,29 @@ def test_under_lora_and_between_evaluations_nothing_is_compiled_late(models):
     assert plain.paths["why_not"]["compiled"] == "on CPU it needs --compile true"
 
 
-def test_a_short_last_step_of_tokens_runs_as_plain_code_and_is_counted(models):
-    flags = flags_of("tokens", models) | {"max_epochs": 1, "deepspeed": "zero1", "report": True}
-    finished = train(1, cuda_path.trace_only, **flags, compile=True)
-    assert [finished.paths[name] for name in ("graphs", "late_graphs", "uncompiled_calls")] == [2, 0, 2]
-    assert "yes, in 2 graphs; 2 calls ran uncompiled" in (finished.folder / "report.html").read_text()
+def test_a_short_micro_batch_of_tokens_runs_as_plain_code_beside_a_compiled_one(models):
+    """The last step has three windows. ZeRO-2 must find both ranks' gradients in one order."""
+    flags = flags_of("tokens", models) | {"max_epochs": 1, "total_batch_size": 80, "batch_size": 3, "report": True}
+    compiled, plain = (train(2, cuda_path.trace_only, **flags, compile=wanted) for wanted in (True, False))
+    torch.testing.assert_close(compiled.weights(), plain.weights(), atol=1e-5, rtol=0)
+    assert compiled.column("train/grad_norm") == pytest.approx(plain.column("train/grad_norm"), rel=1e-5)
+    assert [compiled.paths[name] for name in ("graphs", "late_graphs", "uncompiled_calls")] == [3, 0, 0]
+    assert "yes, in 3 graphs; 0 calls ran uncompiled" in (compiled.folder / "report.html").read_text()
+
+
+def fit_no_graph_on_the_first_rank():
+    from shardtune.trainers.lm.compiling import Compiler
+
+    cuda_path.trace_only()
+    if os.environ["RANK"] == "0":
+        Compiler._without_compiling = torch.compiler.set_stance("force_eager")(lambda _, f, *a, **k: f(*a, **k))
+
+
+def test_a_rank_whose_layers_fit_no_graph_says_so_and_changes_no_update(models):
+    finished = run(models("qwen3"), 2, 2, fit_no_graph_on_the_first_rank, compile=True)
+    assert finished.output.count("fits none of the compiled graphs") == 1
+    assert finished.paths["uncompiled_calls"] > 0
+    assert_follows(finished, plain_curve(models("qwen3")))
 
 
 def note_what_is_kept_for_the_backward_pass():
