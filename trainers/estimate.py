@@ -124,7 +124,8 @@ class Estimate:
             for recomputes in (False, True)
         )
         best = min((way for way in ways if way.fits), key=lambda way: way.step_seconds, default=None)
-        return best and best.settings.model_dump(include={"deepspeed", "activation_checkpointing", "batch_size"})
+        flags = {"deepspeed", "activation_checkpointing", "batch_size"}
+        return best.settings.model_dump(include=flags) if best else None
 
     def _with_fewest_micro_batches(self) -> "Estimate":
         """The batch size that was asked for is kept if no other is better."""

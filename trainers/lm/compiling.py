@@ -54,7 +54,8 @@ def _compiler_settings(varying_shapes: bool) -> Iterator[None]:
         if varying_shapes and torch.cuda.is_available():
             patches.enter_context(torch._inductor.config.patch({"triton.mix_order_reduction": False}))
         elif varying_shapes:
-            patches.enter_context(torch.fx.experimental._config.patch(backed_size_oblivious=True))
+            shapes: Any = torch.fx.experimental._config
+            patches.enter_context(shapes.patch(backed_size_oblivious=True))
         yield
 
 
