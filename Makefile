@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/torchrun launch/train.py --deepspeed zero3
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-quick: .venv/installed-dev
 	$(BIN)/pytest -m "not multiprocess"
