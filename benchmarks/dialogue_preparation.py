@@ -52,7 +52,7 @@ def length(sizes: list[int]) -> None:
     """Every reply of one conversation, against tokenising each sample alone through the template."""
     from shardtune.configs.train import TrainSettings
     from shardtune.data.dialogue.preparation import prepare_dialogues
-    from shardtune.data.dialogue.template import ChatTemplate
+    from shardtune.data.dialogue.render.template import ChatTemplate
     from shardtune.data.tokenizer import load_tokenizer
     from tests.support.tiny import stock_template
 

@@ -16,9 +16,9 @@ from shardtune.configs.features import SHUFFLE_WINDOW
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import ShardSet, shard_name
-from shardtune.data.load_modes import place
+from shardtune.data.storage.load_modes import place
+from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.feed import feed
-from shardtune.trainers.ranks import Ranks
 
 BATCH, SHARD_ROWS = 512, 10_000
 

@@ -18,9 +18,9 @@ import numpy as np
 from benchmarks.measure import CORPORA, best_seconds, print_table, run_measured
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import SETTLED_SECONDS
 from shardtune.data.dialogue.preparation import prepare_dialogues
-from shardtune.data.dialogue.template import PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.storage.cache import SETTLED_SECONDS
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.data.tokens.corpus import open_corpus
 from shardtune.data.tokens.preparation import prepare_shards

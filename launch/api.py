@@ -10,10 +10,10 @@ from torch import Tensor
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples
-from shardtune.data.dialogue.chat import prompt_ids
+from shardtune.data.dialogue.render.chat import prompt_ids
 from shardtune.data.features.dataset import ShardDataset
+from shardtune.trainers.distributed.hardware import device_at_hand
 from shardtune.trainers.features.model import FeatureModel
-from shardtune.trainers.hardware import device_at_hand
 from shardtune.trainers.plan import make_plan, open_task
 
 __all__ = [

@@ -14,7 +14,7 @@ from shardtune.launch.console import run_command
 
 def cache(settings: CacheCommandSettings) -> None:
     """`cache list` shows the tokenised data. `cache prune` removes what is damaged, unfinished or legacy."""
-    from shardtune.data.cache_upkeep import list_cache, prune_cache
+    from shardtune.data.storage.cache_upkeep import list_cache, prune_cache
 
     items = prune_cache(settings) if settings.action == "prune" else list_cache(settings.cache_dir)
     if settings.as_json:

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from shardtune.configs.base import Settings
 from shardtune.configs.errors import RunError
 from shardtune.launch.flags import parse_flags
-from shardtune.trainers.torchrun import report_once
+from shardtune.trainers.distributed.torchrun import report_once
 
 S = TypeVar("S", bound=Settings)
 

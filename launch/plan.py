@@ -9,7 +9,7 @@ from shardtune.launch.console import run_command
 
 def plan(settings: PlanSettings) -> None:
     """Show a run's samples, steps, memory and time. Takes train's flags, loads no weights and needs no GPU."""
-    from shardtune.trainers.hardware import device_to_plan_for
+    from shardtune.trainers.distributed.hardware import device_to_plan_for
     from shardtune.trainers.plan import estimate_without_data, make_plan
 
     work_out = estimate_without_data if settings.model and not settings.data else make_plan

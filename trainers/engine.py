@@ -22,11 +22,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Batch, Share
-from shardtune.trainers.deepspeed_private import always_zero_optimizer, skip_shared_memory_op
-from shardtune.trainers.offload import cores_of_rank, pin_exact_sizes, using_threads
+from shardtune.trainers.distributed.deepspeed_private import always_zero_optimizer, skip_shared_memory_op
+from shardtune.trainers.distributed.offload import cores_of_rank, pin_exact_sizes, using_threads
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.weights import expert_blocks, full_shape
 from shardtune.trainers.plan import Plan
-from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import expert_blocks, full_shape
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

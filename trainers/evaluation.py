@@ -7,17 +7,17 @@ from pathlib import Path
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings
-from shardtune.data.dialogue import prompting
+from shardtune.data.dialogue.render import prompting
 from shardtune.data.examples import Examples, Share
-from shardtune.data.files import writing
-from shardtune.data.progress import progress
-from shardtune.trainers.backends import backends_for
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.atomic import writing
+from shardtune.trainers.distributed.backends import backends_for
+from shardtune.trainers.distributed.failures import explaining_memory
+from shardtune.trainers.distributed.hardware import smallest_device
+from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.engine import Engine
-from shardtune.trainers.failures import explaining_memory
 from shardtune.trainers.feed import feed
-from shardtune.trainers.hardware import smallest_device
 from shardtune.trainers.plan import Plan, make_plan
-from shardtune.trainers.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

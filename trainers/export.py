@@ -9,11 +9,11 @@ from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import ExportSettings, TrainSettings
-from shardtune.data.files import replacing_folder
+from shardtune.data.storage.atomic import replacing_folder
+from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.partitions import Partitions
-from shardtune.trainers.checkpoints.shelf import Checkpoint
+from shardtune.trainers.checkpoints.run_folder import DESCRIPTION
 from shardtune.trainers.plan import TASKS
-from shardtune.trainers.run_folder import DESCRIPTION
 
 
 def write_model(

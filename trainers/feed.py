@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from shardtune.data.ahead import map_ahead
 from shardtune.data.examples import Examples, Share
-from shardtune.trainers.ranks import Ranks
+from shardtune.data.io.prefetch import map_ahead
+from shardtune.trainers.distributed.ranks import Ranks
 
 
 def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[Share]:

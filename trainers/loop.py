@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardtune.configs.errors import RunError
-from shardtune.trainers.checkpoints.keeper import Keeper
+from shardtune.trainers.checkpoints.checkpointer import Keeper
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.signals import Signals
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.evaluation import score
 from shardtune.trainers.export import write_model
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan
-from shardtune.trainers.progress import Progress
-from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.signals import Signals
-from shardtune.trainers.speed import Speedometer
-from shardtune.trainers.tracking import Tracker
+from shardtune.trainers.tracking.speed import Speedometer
+from shardtune.trainers.tracking.tracker import Tracker
+from shardtune.trainers.train_state import Progress
 
 log = logging.getLogger(__name__)
 

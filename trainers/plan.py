@@ -12,17 +12,17 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
 from shardtune.data.examples import Share
-from shardtune.data.sources import expand
-from shardtune.trainers.dialogue import DialogueTask
-from shardtune.trainers.estimate import Estimate, Work
-from shardtune.trainers.features.task import FeaturesTask
-from shardtune.trainers.hardware import device_at_hand, has_bf16
+from shardtune.data.io.files import expand
+from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
+from shardtune.trainers.estimate.estimate import Estimate, Work
 from shardtune.trainers.lm.loading import empty_model, load_config
 from shardtune.trainers.lm.sizes import Sizes
-from shardtune.trainers.lm.task import LanguageTask
 from shardtune.trainers.schedule import Batching, Schedule
-from shardtune.trainers.task import Task
-from shardtune.trainers.tokens import TokensTask
+from shardtune.trainers.tasks.base import Task
+from shardtune.trainers.tasks.dialogue import DialogueTask
+from shardtune.trainers.tasks.features import FeaturesTask
+from shardtune.trainers.tasks.language import LanguageTask
+from shardtune.trainers.tasks.tokens import TokensTask
 
 log = logging.getLogger(__name__)
 

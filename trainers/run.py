@@ -6,22 +6,22 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
-from shardtune.trainers import torchrun
-from shardtune.trainers.backends import backends_for
-from shardtune.trainers.checkpoints.keeper import Keeper
+from shardtune.trainers.checkpoints.checkpointer import Keeper
+from shardtune.trainers.checkpoints.resume import Start
+from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
+from shardtune.trainers.distributed import torchrun
+from shardtune.trainers.distributed.backends import backends_for
+from shardtune.trainers.distributed.failures import explaining_memory
+from shardtune.trainers.distributed.hardware import smallest_device
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.signals import Interrupted, Signals
 from shardtune.trainers.engine import Engine
-from shardtune.trainers.failures import explaining_memory
-from shardtune.trainers.hardware import smallest_device
 from shardtune.trainers.loop import Loop
 from shardtune.trainers.plan import Plan
-from shardtune.trainers.progress import Progress
-from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.run_folder import RunFolder
-from shardtune.trainers.signals import Interrupted, Signals
-from shardtune.trainers.start import Start
-from shardtune.trainers.tracking import MainTracker, Tracker
+from shardtune.trainers.tracking.tracker import MainTracker, Tracker
+from shardtune.trainers.train_state import Progress
 
 log = logging.getLogger(__name__)
 

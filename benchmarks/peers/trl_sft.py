@@ -9,7 +9,7 @@ from trl import SFTConfig, SFTTrainer, pack_dataset
 from benchmarks.peers.jobs import MAX_LENGTH
 from benchmarks.peers.peer import Peer
 from shardtune.configs.zero import read_zero_config
-from shardtune.trainers.deepspeed_private import skip_shared_memory_op
+from shardtune.trainers.distributed.deepspeed_private import skip_shared_memory_op
 
 _DEFAULT_ROWS = 8
 

@@ -11,12 +11,12 @@ from pydantic import BaseModel, Field
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.conversations import Conversations, hold_out
 from shardtune.data.dialogue.extractors import Extracted, continuations, earlier_replies, expanded
+from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.dialogue.history import History, Timelines
-from shardtune.data.dialogue.readers import Reader
+from shardtune.data.dialogue.split import Conversations, hold_out
 from shardtune.data.dialogue.spool import Spool
-from shardtune.data.progress import progress
+from shardtune.data.io.progress import progress
 
 
 class Counts(BaseModel):

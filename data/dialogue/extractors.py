@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtune.data.dialogue.conversations import Numbers, running_digests, words_of
 from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.split import Numbers, running_digests, words_of
 from shardtune.data.dialogue.spool import Spool
 
 

@@ -12,8 +12,8 @@ from itertools import islice
 import numpy as np
 
 from shardtune.configs.errors import UserError
-from shardtune.data.dialogue.conversations import Numbers, digest
 from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.split import Numbers, digest
 
 _RATING_CHARS = 3
 _MOST_REPEATS = 100  # of a sample's own answer that are looked past, so that a file of equal answers stays quick

@@ -10,17 +10,17 @@ from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import Entry, cached, content_digest
 from shardtune.data.dialogue.corpus import Corpus, Counts
 from shardtune.data.dialogue.extractors import Extracted
 from shardtune.data.dialogue.history import History
 from shardtune.data.dialogue.items import Person
-from shardtune.data.dialogue.prompting import Persona, Prompting
-from shardtune.data.dialogue.rendering import RefusedError, Rendered, Renderer
+from shardtune.data.dialogue.render.prompting import Persona, Prompting
+from shardtune.data.dialogue.render.rendering import RefusedError, Rendered, Renderer
+from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.data.dialogue.samples import Samples, SampleWriter
-from shardtune.data.dialogue.template import ChatTemplate
-from shardtune.data.progress import progress
-from shardtune.data.sources import record_files, warn_of_mixed_splits
+from shardtune.data.io.files import record_files, warn_of_mixed_splits
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.tokenizer import tokenizer_digest
 
 RENDERING_VERSION = 1

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.rows import Rows, StoredArray
+from shardtune.data.storage.rows import Rows, StoredArray
 
 Ids = NDArray[np.int32]
 

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.configs.files import reading
-from shardtune.data.rows import StoredArray
-from shardtune.data.sources import expand
+from shardtune.data.io.files import expand
+from shardtune.data.storage.rows import StoredArray
 
 Chunks = Iterator[NDArray[Any]]
 

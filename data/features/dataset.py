@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shardtune.configs.features import SHUFFLE_WINDOW
-from shardtune.data.ahead import map_ahead
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import LABELS, REAL_ROWS, ShardSet
-from shardtune.data.rows import Array, Rows
+from shardtune.data.io.prefetch import map_ahead
+from shardtune.data.storage.rows import Array, Rows
 
 Pair = tuple[Tensor | dict[str, Tensor], Tensor]
 

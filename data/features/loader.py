@@ -13,7 +13,7 @@ from shardtune.data.examples import Batch, Share
 from shardtune.data.features.selection import Indices, Selection
 from shardtune.data.features.shards import LABELS, REAL_ROWS
 from shardtune.data.features.window import EpochOrder
-from shardtune.data.rows import Rows, on_host
+from shardtune.data.storage.rows import Rows, on_host
 
 Augment = Callable[[dict[str, NDArray[Any]], np.random.Generator], Mapping[str, Any]]
 

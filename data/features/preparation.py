@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import cached, content_digest
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
 from shardtune.data.features.sharding import write_shards
 from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Manifest, ShardSet, differing_columns
 from shardtune.data.features.sources import open_for_sharding
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
-from shardtune.data.rows import StoredArray, in_units
+from shardtune.data.storage.cache import cached, content_digest
+from shardtune.data.storage.rows import StoredArray, in_units
 
 log = logging.getLogger(__name__)
 

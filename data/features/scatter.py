@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.data.features.conversion import Conversion
-from shardtune.data.progress import progress
+from shardtune.data.io.progress import progress
 
 T = TypeVar("T")
 

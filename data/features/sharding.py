@@ -29,9 +29,9 @@ from shardtune.data.features.shards import (
     shard_name,
 )
 from shardtune.data.features.sources import file_of, named_paths, open_for_sharding
-from shardtune.data.files import write_json, writing
 from shardtune.data.order import shuffled
-from shardtune.data.rows import in_units
+from shardtune.data.storage.atomic import write_json, writing
+from shardtune.data.storage.rows import in_units
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_config, reading, refuse_newer_format
-from shardtune.data.rows import Rows, StoredArray
+from shardtune.data.storage.rows import Rows, StoredArray
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

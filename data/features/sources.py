@@ -15,7 +15,7 @@ from shardtune.data.features.arrays import Source, npz_members, open_npy, open_n
 from shardtune.data.features.joining import join
 from shardtune.data.features.shards import FEATURES, LABELS, REAL_ROWS, holds_shards
 from shardtune.data.features.table import Table
-from shardtune.data.sources import expand
+from shardtune.data.io.files import expand
 
 _LABEL_MEMBERS = ("labels", "label", "y", "targets", "target", "masks", "mask")
 

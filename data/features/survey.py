@@ -13,8 +13,8 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.features import Objective
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import ShardSet
-from shardtune.data.progress import progress
-from shardtune.data.rows import Rows, on_host
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.rows import Rows, on_host
 
 MASK_GROUPS = ["empty", "nonempty"]
 

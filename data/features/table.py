@@ -16,7 +16,7 @@ from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.features import TableSettings
 from shardtune.data.features.arrays import Chunks, Source
 from shardtune.data.features.numerals import DecimalMark, is_text, to_number
-from shardtune.data.tables import Row, read_rows
+from shardtune.data.io.tables import Row, read_rows
 
 log = logging.getLogger(__name__)
 

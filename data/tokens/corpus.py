@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import Entry
-from shardtune.data.rows import StoredArray
-from shardtune.data.sources import expand, named, split_of, warn_of_mixed_splits
+from shardtune.data.io.files import expand, named, split_of, warn_of_mixed_splits
+from shardtune.data.storage.cache import Entry
+from shardtune.data.storage.rows import StoredArray
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.manifest import Manifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once

@@ -9,8 +9,8 @@ from pathlib import Path
 from shardtune.configs.errors import RunError, UserError, first_line, suggestion
 from shardtune.configs.extras import import_extra
 from shardtune.configs.files import open_text
-from shardtune.data.records import Record, read_records
-from shardtune.data.sources import expand, named
+from shardtune.data.io.files import expand, named
+from shardtune.data.io.records import Record, read_records
 from shardtune.data.tokens.manifest import is_manifest
 from shardtune.data.tokens.shards import is_shard
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_config, reading, refuse_newer_format
-from shardtune.data.rows import StoredArray
+from shardtune.data.storage.rows import StoredArray
 from shardtune.data.tokens.shards import foreign_id, length_of
 
 FORMAT = "shardtune-tokens"

@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import PrepareSettings
-from shardtune.data.files import write_json, writing
-from shardtune.data.sources import warn_of_mixed_splits
+from shardtune.data.io.files import warn_of_mixed_splits
+from shardtune.data.storage.atomic import write_json, writing
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.documents import Document, read_documents, stream_documents, text_files
 from shardtune.data.tokens.encoding import Encoder

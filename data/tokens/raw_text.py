@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import SHARD_SIZE, TextSettings
 from shardtune.configs.train import TrainSettings
-from shardtune.data.cache import Entry, cached, content_digest
-from shardtune.data.rows import StoredArray
+from shardtune.data.storage.cache import Entry, cached, content_digest
+from shardtune.data.storage.rows import StoredArray
 from shardtune.data.tokenizer import tokenizer_digest
 from shardtune.data.tokens.documents import holds_records, read_documents
 from shardtune.data.tokens.encoding import Encoder

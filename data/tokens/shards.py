@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import reading
-from shardtune.data.rows import StoredArray
+from shardtune.data.storage.rows import StoredArray
 
 Ids = NDArray[np.integer[Any]]
 

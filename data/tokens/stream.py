@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.rows import Array, Rows, StoredArray
+from shardtune.data.storage.rows import Array, Rows, StoredArray
 
 _MAPPED_AT_ONCE = min(os.sysconf("SC_OPEN_MAX") // 4, 16_384)
 """Each mapping holds a file descriptor, and some systems give a process only 1,024."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardtune.data.examples import Batch, Share
 from shardtune.data.order import shuffled
-from shardtune.data.rows import Array, on_host
+from shardtune.data.storage.rows import Array, on_host
 from shardtune.data.tokens.shards import foreign_id
 from shardtune.data.tokens.stream import Stream
 

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.lib import format as npy
 
-from shardtune.data.files import writing
-from shardtune.data.progress import progress
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.atomic import writing
 from shardtune.data.tokens.manifest import ListedShard
 from shardtune.data.tokens.shards import Ids
 

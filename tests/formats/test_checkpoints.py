@@ -43,8 +43,8 @@ def test_a_checkpoint_of_format_1_resumes(run, stage):
 
 
 def be_a_later_release():
-    from shardtune.data import cache
     from shardtune.data.dialogue import preparation
+    from shardtune.data.storage import cache
     from shardtune.data.tokens import raw_text
 
     cache.FORMAT_VERSION += 1

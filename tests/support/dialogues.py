@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.preparation import prepare_dialogues
-from shardtune.data.dialogue.template import ChatTemplate
+from shardtune.data.dialogue.render.template import ChatTemplate
 from tests.support import tiny
 
 BRIEF = (

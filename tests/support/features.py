@@ -34,7 +34,7 @@ def stored(folder, name):
 
 def pretend_gpu():
     """Lets --load_mode gpu hold the rows as tensors on the rank's device, which is the CPU."""
-    from shardtune.data import load_modes
+    from shardtune.data.storage import load_modes
 
     load_modes.free_on_device = lambda device: 1 << 40
 

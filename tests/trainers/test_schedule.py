@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.trainers.progress import Progress
 from shardtune.trainers.schedule import Batching, Schedule
+from shardtune.trainers.train_state import Progress
 
 
 def settings(**values):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.distributed.ranks import Ranks
 
 
 class Lacking(Exception):

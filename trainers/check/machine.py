@@ -15,8 +15,8 @@ from torch import Tensor
 
 from shardtune.configs.devices import GIB
 from shardtune.trainers.check.catalogue import Place, Wrong
-from shardtune.trainers.hardware import device_at_hand, measured_tflops
-from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.distributed.hardware import device_at_hand, measured_tflops
+from shardtune.trainers.distributed.ranks import Ranks
 
 _LIBRARIES = ("torch", "transformers", "deepspeed")
 _BYTES_SENT = {"cuda": 256 << 20, "cpu": 16 << 20}

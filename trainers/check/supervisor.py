@@ -20,7 +20,7 @@ from typing import Self
 from shardtune.configs.check import CheckSettings
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.trainers.check.catalogue import CHECKS, CONNECTION, Check, Outcome
-from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.distributed.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

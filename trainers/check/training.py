@@ -16,10 +16,10 @@ from shardtune.configs.train import TrainSettings
 from shardtune.configs.zero import read_zero_config
 from shardtune.trainers.check.catalogue import Lacking, Place, Wrong
 from shardtune.trainers.check.tiny import STEPS, tiny_job
+from shardtune.trainers.checkpoints.run_folder import RunFolder
+from shardtune.trainers.distributed.hardware import has_bf16
 from shardtune.trainers.engine import DTYPES
-from shardtune.trainers.hardware import has_bf16
 from shardtune.trainers.run import run_training
-from shardtune.trainers.run_folder import RunFolder
 
 _TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}
 

@@ -11,8 +11,8 @@ from pydantic_core import from_json
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import reading
 from shardtune.configs.train import TrainSettings
-from shardtune.data.files import write_json
-from shardtune.trainers.progress import Progress
+from shardtune.data.storage.atomic import write_json
+from shardtune.trainers.train_state import Progress
 
 FORMAT_VERSION = 1
 STATE = "state.json"

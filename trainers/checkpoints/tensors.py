@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from shardtune.configs.errors import UserError
-from shardtune.trainers import deepspeed_private
 from shardtune.trainers.checkpoints.partitions import DEEPSPEED_TAG, MOMENTS, Partitions, RankFile, Weight
+from shardtune.trainers.distributed import deepspeed_private
+from shardtune.trainers.distributed.weights import full_shape
 from shardtune.trainers.engine import Engine
-from shardtune.trainers.weights import full_shape
 
 
 def save_tensors(engine: Engine, folder: Path) -> None:

@@ -24,9 +24,9 @@ from shardtune.data.features.shards import FEATURES, ShardSet, differing_columns
 from shardtune.data.features.sources import file_of, named_paths, open_for_predicting
 from shardtune.data.features.survey import Target
 from shardtune.data.features.table import Table
-from shardtune.data.files import writing
-from shardtune.data.progress import progress
-from shardtune.data.rows import Rows
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.atomic import writing
+from shardtune.data.storage.rows import Rows
 from shardtune.trainers.features.model import FeatureModel, ModelConfig
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from transformers import GenerationConfig
 
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.errors import UserError
-from shardtune.data.dialogue import prompting
-from shardtune.data.dialogue.chat import prompt_ids
+from shardtune.data.dialogue.render import prompting
+from shardtune.data.dialogue.render.chat import prompt_ids
 from shardtune.data.tokenizer import load_tokenizer
-from shardtune.trainers.backends import varying_shapes
+from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.lm.loading import load_config, load_pretrained
 
 

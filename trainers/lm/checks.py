@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from shardtune.configs.errors import RunError, first_line
-from shardtune.trainers.failures import lost_contact
-from shardtune.trainers.ranks import Ranks
+from shardtune.trainers.distributed.failures import lost_contact
+from shardtune.trainers.distributed.ranks import Ranks
 
 _SECONDS_TO_FAIL_TOO = 20
 

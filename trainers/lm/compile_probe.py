@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtune.data.examples import Batch
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.weights import expert_blocks, full_shape, is_partitioned
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle, reason_of
 from shardtune.trainers.lm.compiling import Compiler, graphs_so_far
 from shardtune.trainers.lm.loss import loss_and_gradient
-from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import expert_blocks, full_shape, is_partitioned
 
 _MOST_SHAPES_WITH_OWN_GRAPHS = 5
 _SAMPLES_OF_A_WEIGHT = 2**16

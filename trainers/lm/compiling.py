@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
+from shardtune.trainers.distributed.weights import decoder_layers, expert_blocks
 from shardtune.trainers.lm.loss import loss_and_gradient
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.weights import decoder_layers, expert_blocks
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shardtune.trainers.weights import decoder_layers, expert_blocks
+from shardtune.trainers.distributed.weights import decoder_layers, expert_blocks
 
 
 class LastMlp:

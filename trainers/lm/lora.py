@@ -16,7 +16,7 @@ from shardtune.configs.extras import import_extra
 from shardtune.configs.files import read_config
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokenizer import loading
-from shardtune.trainers.weights import expert_blocks
+from shardtune.trainers.distributed.weights import expert_blocks
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from shardtune.trainers.hardware import has_bf16
+from shardtune.trainers.distributed.hardware import has_bf16
 
 LOGITS_AT_ONCE = 2**27
 """512 MiB in fp32."""

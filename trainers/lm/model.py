@@ -12,10 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from shardtune.trainers.distributed.weights import decoder_layers
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
 from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import HeadLoss
-from shardtune.trainers.weights import decoder_layers
 
 
 class LanguageModel(nn.Module):

@@ -17,6 +17,8 @@ from shardtune.data.dialogue.batches import padded_rows
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.weights import is_partitioned
 from shardtune.trainers.fast_paths import FastPaths, Kernel
 from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
@@ -26,8 +28,6 @@ from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import scores_of
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.varlen import VarlenTree
-from shardtune.trainers.ranks import Ranks
-from shardtune.trainers.weights import is_partitioned
 
 log = logging.getLogger(__name__)
 

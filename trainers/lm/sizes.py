@@ -9,10 +9,10 @@ from transformers import PreTrainedModel
 
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Share
-from shardtune.trainers.footprint import Footprint, bytes_of
+from shardtune.trainers.distributed.weights import count_parameters, decoder_layers, expert_blocks
+from shardtune.trainers.estimate.memory import Footprint, bytes_of
 from shardtune.trainers.lm import loss
 from shardtune.trainers.lm.lora import adapted_layers
-from shardtune.trainers.weights import count_parameters, decoder_layers, expert_blocks
 
 _BYTES_PER_LOGIT = 12
 """A logit and its gradient in 16 bits, and the logit and its log-softmax in fp32."""

@@ -9,8 +9,8 @@ import pytest
 
 from shardtune.configs.dialogue import ABLATIONS
 from shardtune.configs.errors import UserError
-from shardtune.data.dialogue.chat import prompt_ids
-from shardtune.data.dialogue.template import OPENING_TURN
+from shardtune.data.dialogue.render.chat import prompt_ids
+from shardtune.data.dialogue.render.template import OPENING_TURN
 from shardtune.data.dialogue.trees import Forest
 from tests.support import tiny
 from tests.support.dialogues import make, messages, person

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from shardtune.data.dialogue.template import OPENING_TURN
+from shardtune.data.dialogue.render.template import OPENING_TURN
 from tests.support import tiny
 from tests.support.dialogues import make, person
 from tests.support.tiny import item

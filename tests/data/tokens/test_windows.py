@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardtune.configs.errors import RunError, UserError
-from shardtune.data.sources import expand
+from shardtune.data.io.files import expand
 from shardtune.data.tokens.shards import open_shard
 from shardtune.data.tokens.stream import Stream
 from shardtune.data.tokens.windows import Windows

@@ -149,7 +149,7 @@ def note_memory():
     """After the data is placed, each rank writes down which memory holds it, and how much of its own that took."""
     import psutil
 
-    from shardtune.trainers.features.task import FeaturesTask
+    from shardtune.trainers.tasks.features import FeaturesTask
 
     def private():
         return (memory := psutil.Process().memory_info()).rss - memory.shared

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.multiprocess
 
 
 def check_that_weights_are_partitioned_when_loading_returns():
-    from shardtune.trainers.lm import task
+    from shardtune.trainers.tasks import language as task
 
     load = task.load_weights
 

@@ -1,0 +1,1 @@
+"""What shardtune stores, and where it holds data while it trains."""

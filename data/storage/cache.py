@@ -1,0 +1,176 @@
+"""Tokenised data, built once and then shared by ranks, jobs and sweeps."""
+
+import fcntl
+import hashlib
+import json
+import logging
+import os
+import re
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from shardtune.configs.files import reading
+from shardtune.data.storage.atomic import replacing_folder, write_json, writing
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+"""It is part of an entry's name, so no version ever opens the entries of another."""
+MANIFEST = "manifest.json"
+LARGE_FILE_BYTES = 1 << 24
+SETTLED_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`cache prune` spares the folder for as long as this object lives."""
+
+    folder: Path
+    fingerprint: str
+    """Of what the entry was made from, whichever release made it. Checkpoints know their data by it."""
+    facts: dict[str, Any]
+    """What the builder returned: counts, mostly."""
+    versions: dict[str, int]
+    """Of the builder's code."""
+
+    def __post_init__(self) -> None:
+        with suppress(OSError):  # a cache may be read-only, or on a file system without locks
+            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with suppress(OSError):
+            os.utime(self.folder)  # the time of its last use
+
+
+def content_digest(path: Path, cache_dir: Path | None = None) -> str:
+    """With `cache_dir`, a large file is read only once for as long as it stays untouched."""
+    with reading(path), path.open("rb") as file:
+        stat = os.fstat(file.fileno())
+        # No tool can set a ctime back, but two writes in quick succession can share one.
+        if cache_dir is None or stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < SETTLED_SECONDS:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+        identity = f"{path.resolve()}/{stat.st_ino}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}"
+        note = cache_dir / ".digests" / hashlib.sha256(os.fsencode(identity)).hexdigest()
+        with suppress(OSError, ValueError):
+            return str(json.loads(note.read_bytes()))
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(json.dumps(digest))  # half of it is not JSON, so it need not be atomic
+    return digest
+
+
+def cached(
+    cache_dir: Path,
+    name: str,
+    block_size: int,
+    max_samples: int | None,
+    key: Mapping[str, Any],
+    build: Callable[[Path], dict[str, Any]],
+    **versions: int,
+) -> Entry:
+    """The entry for `key`, which must hold all that decides its content. `build` fills a folder if there is none.
+
+    `versions` are those of the code in `build`. A new one makes a new entry with the same fingerprint.
+
+    Whoever takes the lock first builds. The others wait on a file lock, which has no time limit and dies with its
+    holder, and not in a collective.
+    """
+
+    def digest(layout: int, code: Mapping[str, int]) -> str:
+        described = json.dumps([layout, block_size, max_samples, {**key, **code}], sort_keys=True)
+        return hashlib.sha256(described.encode()).hexdigest()[:16]
+
+    fingerprint = digest(1, dict.fromkeys(versions, 1))  # as the first checkpoints have it
+    name = re.sub(r"[^\w.-]+", "-", name)[:40]
+    folder = (
+        cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{digest(FORMAT_VERSION, versions)}"
+    )
+
+    if (facts := facts_if_whole(folder)) is None:
+        with writing(cache_dir), _waiting_for(build_lock(folder), folder):
+            if (facts := facts_if_whole(folder)) is None:
+                if folder.exists():
+                    log.warning("The cache entry %s is damaged, and is built again.", folder)
+                facts = _build(folder, build)
+                log.info("Cache: built %s", folder)
+                return Entry(folder, fingerprint, facts, versions)
+    log.info("Cache: reused %s", folder)
+    return Entry(folder, fingerprint, facts, versions)
+
+
+def build_lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_name(f".{folder.name}.lock"))
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether any process holds an `Entry` for it."""
+    try:
+        with (folder / MANIFEST).open("r+b") as file:  # NFS wants write access for an exclusive lock
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def facts_if_whole(folder: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        files, facts = manifest["files"], manifest["facts"]
+        if manifest["crc32"] == _listing_crc32(files, facts) and all(_is_intact(folder / n, files[n]) for n in files):
+            return dict(facts)
+    return None
+
+
+@contextmanager
+def _waiting_for(lock: FileLock, folder: Path) -> Iterator[None]:
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        log.info("Cache: waiting while another process builds %s", folder)
+        held = lock.acquire()
+    with held:
+        yield
+
+
+def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    with replacing_folder(folder) as draft:
+        facts: dict[str, Any] = json.loads(json.dumps(build(draft)))  # as those who reuse the entry will get them
+        files = {path.name: _describe(path) for path in draft.iterdir()}
+        listing = {"files": files, "facts": facts, "crc32": _listing_crc32(files, facts)}
+        write_json(draft / MANIFEST, {"format_version": FORMAT_VERSION, **listing})
+    return facts
+
+
+def _listing_crc32(files: Any, facts: Any) -> int:
+    return zlib.crc32(json.dumps([files, facts]).encode())
+
+
+def _describe(path: Path) -> dict[str, int]:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # else a power cut could leave the right size and time on a file of zeros
+    return {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "crc32": _crc32(path)}
+
+
+def _is_intact(path: Path, stored: Mapping[str, int]) -> bool:
+    """Only a file that was touched since it was written is read through, so a warm entry opens at once."""
+    stat = path.stat()
+    return stat.st_size == stored["bytes"] and (
+        stat.st_mtime_ns == stored["mtime_ns"] or _crc32(path) == stored["crc32"]
+    )
+
+
+def _crc32(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,245 @@
+"""Arrays in files, read as one long array from wherever the load mode has put them."""
+
+import itertools
+import math
+import mmap
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shardtune.configs.errors import RunError, UserError, first_line
+from shardtune.configs.files import reading
+from shardtune.data.storage.buffers import Buffers
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = "NDArray[Any] | torch.Tensor"
+
+_RUN_BYTES = 1 << 24
+_LARGE_BYTES = 1 << 17
+"""Less is not worth another thread."""
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Where an array lies in a file. It holds no file open, so there may be thousands."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int = 0
+    fortran_order: bool = False
+
+    @classmethod
+    def of_npy(cls, path: Path) -> Self:
+        with reading(path), path.open("rb") as file:
+            stored = cls.from_header(file, path)
+            size = os.fstat(file.fileno()).st_size
+        if size < stored.end:
+            raise UserError(f"{path} is cut short: it has {size:,} of its {stored.end:,} bytes. Copy or make it again.")
+        return stored
+
+    @classmethod
+    def from_header(cls, file: IO[bytes], path: Path) -> Self:
+        """Reads the header of the .npy format, and never a pickle."""
+        try:
+            is_first_version = np.lib.format.read_magic(file) == (1, 0)
+            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            shape, fortran_order, dtype = read(file)
+        except ValueError as error:
+            raise UserError(f"{path} is not a .npy file ({first_line(error)}). Write it with numpy.save.") from error
+        if dtype.hasobject:
+            raise UserError(f"{path} holds pickled Python objects, which are never loaded. Save an array of numbers.")
+        return cls(path, dtype, shape, file.tell(), fortran_order)
+
+    @cached_property
+    def end(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+    @cached_property
+    def _name(self) -> bytes:
+        return os.fsencode(self.path)
+
+    def map(self) -> NDArray[Any]:
+        if 0 in self.shape:  # an empty file cannot be mapped
+            return np.empty(self.shape, self.dtype)
+        self.check()
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        return np.ndarray(self.shape, self.dtype, pages, self.offset, order="F" if self.fortran_order else "C")
+
+    def read(self, start: int, count: int) -> NDArray[Any]:
+        """Up to `count` values of a flat array. For a few, this is much quicker than mapping the file."""
+        size = min(count, self.shape[0] - start) * self.dtype.itemsize
+        try:
+            descriptor = os.open(self._name, os.O_RDONLY)
+            try:
+                stored = os.pread(descriptor, size, self.offset + start * self.dtype.itemsize)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        if len(stored) < size:
+            raise self._lost("it has been cut short")
+        return np.frombuffer(stored, self.dtype)
+
+    def check(self) -> None:
+        """Reading a mapped file that has shrunk would kill the process without a word."""
+        try:
+            size = os.stat(self._name).st_size  # noqa: PTH116 (Path.stat costs twice as much, in every batch)
+        except OSError as error:
+            raise self._lost(error.strerror) from error
+        if size < self.end:
+            raise self._lost("it has been cut short")
+
+    def _lost(self, cause: str | None) -> RunError:
+        return RunError(f"The data file {self.path} can no longer be read: {cause}. Put it back.")
+
+
+class Rows:
+    """Stored arrays joined end to end along their first axis. A row is an entry on that axis, such as one token.
+
+    It reads the files until `load_modes.place` moves it. Either way it gives the same values, in native byte order.
+    """
+
+    def __init__(self, parts: Sequence[StoredArray], keep_mapped: int = 16) -> None:
+        """`keep_mapped` parts stay mapped between reads. Each costs an open file."""
+        self.parts = list(parts)
+        self.keep_mapped = keep_mapped
+        self.starts = np.cumsum([0, *(part.shape[0] for part in parts)])
+        """The first row of each part, and last of all the count of rows."""
+        self.shape = (int(self.starts[-1]), *parts[0].shape[1:])
+        self.dtype: np.dtype[Any] = np.result_type(*{part.dtype for part in parts}).newbyteorder("=")
+        self.held: Array | None = None
+        """All rows as one array, once they are in memory or on a device."""
+        self._is_plain = [
+            part.dtype == self.dtype and not part.fortran_order and part.offset % part.dtype.alignment == 0
+            for part in parts
+        ]
+        self._mapped: dict[int, NDArray[Any]] = {}
+        self._buffers = Buffers()
+        self._lock = threading.Lock()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker process gets the names of the files, and not a copy of the data."""
+        return type(self), (self.parts, self.keep_mapped)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def take(self, indices: ArrayLike, dtype: type[np.generic] | None = None) -> Array:
+        """A copy of the rows at `indices`, which have any shape and lie in range(len(self)). Sorted ones are fastest.
+
+        On the GPU it is a tensor there, and otherwise a numpy array: a Batch takes both, and both can be sliced.
+        Windows of tokens are `take(starts[:, None] + np.arange(length), np.int64)`.
+        """
+        wanted = np.asarray(indices, np.int64)
+        if self.held is None:
+            rows = self._gather(wanted.ravel()).reshape(*wanted.shape, *self.shape[1:])
+        elif isinstance(self.held, np.ndarray):
+            rows = self.held.take(wanted, 0, self._buffers.empty((*wanted.shape, *self.shape[1:]), self.dtype), "clip")
+        else:
+            import torch
+
+            there = self.held[torch.tensor(wanted, device=self.held.device)].view(torch_dtype(self.dtype))
+            return there.to(torch_dtype(np.dtype(dtype or self.dtype)))
+        return rows.astype(dtype or self.dtype, copy=False)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """A run of rows on the host, in any mode. It may be a read-only view."""
+        if self.held is not None:
+            return on_host(self.held[start:stop]).view(self.dtype)
+        pieces = [
+            self._part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
+            for index in self._parts_of(start, stop)
+        ]
+        if len(pieces) == 1:
+            return pieces[0].astype(self.dtype, copy=False)
+        return np.concatenate([np.empty((0, *self.shape[1:]), self.dtype), *pieces])
+
+    def runs(self) -> Iterator[tuple[int, NDArray[Any]]]:
+        """All rows in runs of bounded size, each with the number of its first row."""
+        step = max(1, _RUN_BYTES * len(self) // max(self.nbytes, 1))
+        for first, end in itertools.pairwise(self.starts.tolist()):
+            for start in range(first, end, step):
+                yield start, self.read(start, min(start + step, end))
+
+    def read_ahead(self, start: int, stop: int) -> None:
+        """Start reading a run of rows that will soon be wanted in random order. It does not wait."""
+        for index in self._parts_of(start, stop) if self.held is None else ():
+            run = self._part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
+            if run.flags.forc and run.nbytes >= _LARGE_BYTES:
+                # Touching its pages in order makes the kernel read in long runs.
+                pages = run.ravel("K").view(np.uint8)[:: mmap.PAGESIZE]
+                threading.Thread(target=pages.sum, name="read-ahead", daemon=True).start()
+
+    def hold(self, held: "Array | None") -> None:
+        with self._lock:
+            self.held, self._mapped = held, {}
+
+    def _gather(self, wanted: NDArray[np.int64]) -> NDArray[Any]:
+        """One copy for each part that is touched, and no Python work per row."""
+        rows = self._buffers.empty((len(wanted), *self.shape[1:]), self.dtype)
+        if not len(wanted):
+            return rows
+        if np.count_nonzero(wanted[1:] < wanted[:-1]):
+            order = wanted.argsort(kind="stable")
+            rows[order] = self._gather(wanted[order])
+            return rows
+        cuts = wanted.searchsorted(self.starts)
+        if cuts[0] or cuts[-1] < len(wanted):
+            raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among the {len(self)} that there are")
+        counts = cuts[1:] - cuts[:-1]
+        within, touched, start = wanted - self.starts[:-1].repeat(counts), counts.nonzero()[0], 0
+        is_large = rows.nbytes >= _LARGE_BYTES
+        for index, stop in zip(touched.tolist(), cuts[1:][touched].tolist(), strict=True):
+            if self._is_plain[index] and is_large:
+                self._part(index).take(within[start:stop], 0, rows[start:stop], "clip")  # the default copies twice
+            else:  # `take` would first copy an odd part whole, and for a few bytes would hand the GIL to and fro
+                rows[start:stop] = self._part(index)[within[start:stop]]
+            start = stop
+        return rows
+
+    def _parts_of(self, start: int, stop: int) -> range:
+        first, end = self.starts.searchsorted(start, "right") - 1, self.starts.searchsorted(stop)
+        return range(first, min(int(end), len(self.parts)))
+
+    def _part(self, index: int) -> NDArray[Any]:
+        if (mapped := self._mapped.get(index)) is not None:
+            self.parts[index].check()
+            return mapped
+        with self._lock:
+            mapped = self._mapped[index] = self.parts[index].map()
+            if len(self._mapped) > self.keep_mapped:
+                del self._mapped[next(iter(self._mapped))]
+        return mapped
+
+
+def on_host(array: Array) -> NDArray[Any]:
+    return array if isinstance(array, np.ndarray) else array.cpu().numpy()
+
+
+def in_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} bytes"
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> "torch.dtype":
+    import torch
+
+    return torch.from_numpy(np.empty(0, dtype)).dtype

@@ -1,0 +1,136 @@
+"""A run's folder: where things lie in it, and who may write there."""
+
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock, Timeout
+
+from shardtune.configs.errors import UserError
+from shardtune.data.storage.atomic import link_folder, replacing_folder, write_json, writing
+from shardtune.trainers.checkpoints.folder import Checkpoint, Shelf
+from shardtune.trainers.checkpoints.state import STATE, RunState
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.train_state import Progress
+
+BEST = "best"
+"""In a checkpoint, the run's model/ as it then was. The weights are hard links, so they seldom take room."""
+DESCRIPTION = "description"
+"""In a checkpoint, a model folder without the weights."""
+
+_SHARING_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def new(cls) -> Self:
+        return cls(Path.cwd() / "outputs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def generations(self) -> Path:
+        return self.path / "generations.jsonl"
+
+    @property
+    def logs(self) -> tuple[Path, Path]:
+        """They grow with the run, so a checkpoint keeps a copy of each."""
+        return self.metrics, self.generations
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def paths(self) -> Path:
+        return self.path / "paths.json"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.path / "checkpoints")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other jobs out, by a lock that dies with this process. A folder that got nothing is taken away."""
+        is_new = not self.path.exists()
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise UserError(f"Another job is training in {self.path}. Choose another --output_dir.") from error
+        except OSError as error:
+            raise UserError(f"Cannot make the run's folder {self.path}: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            if is_new and all(path.name.startswith(".") for path in self.path.glob("*")):
+                shutil.rmtree(self.path, ignore_errors=True)
+            lock.release()
+
+    def check_shared(self, ranks: Ranks) -> None:
+        """Each rank writes its own part of a checkpoint, and may later need any other's."""
+        token = self.path / ranks.from_main(lambda: f".shared-{secrets.token_hex(8)}")
+        ranks.from_main(token.touch)
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not (seen := token in self.path.glob(".shared-*")) and time.monotonic() < deadline:
+            time.sleep(0.2)  # a network file system may show it late
+        blind = [rank for rank, sees in enumerate(ranks.gather(seen)) if not sees]
+        ranks.from_main(token.unlink)
+        if blind:
+            raise UserError(
+                f"Rank {blind[0]} does not see the same {self.path} as rank 0, so no checkpoint there could be "
+                "resumed. Choose an --output_dir on storage that all nodes share."
+            )
+
+    def state(self) -> RunState | None:
+        """Of the run that was begun here. Its progress is filled in when it has ended."""
+        try:
+            return RunState.read(self.path)
+        except UserError:
+            raise
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def has_steps(self) -> bool:
+        return self.metrics.is_file() and b'"train/loss"' in self.metrics.read_bytes()
+
+    def check_holds_nothing_else(self) -> None:
+        ours = (
+            *(self.path / name for name in ("config.json", "deepspeed.json", STATE)),
+            self.paths,
+            self.metrics,
+            self.model,
+        )
+        if clash := next((path for path in ours if path.exists()), None):
+            raise UserError(f"{clash} is not a shardtune run's, and would be overwritten. Choose another --output_dir.")
+
+    def begin(self, state: RunState, engine_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+        """Make the folder what it was at the checkpoint, or at the start."""
+        state.model_copy(update={"progress": Progress()}).write(self.path)
+        write_json(self.path / "config.json", state.settings)
+        write_json(self.path / "deepspeed.json", engine_config)
+        if not checkpoint and self.shelf.steps():  # all are damaged, so these are all that is left of the run
+            for path in filter(Path.exists, (self.model, self.metrics)):
+                self.shelf.set_aside(path)
+        self.shelf.rewind(state.progress.step)
+        for log in self.logs:
+            with writing(log):
+                log.write_bytes((checkpoint.folder / log.name).read_bytes() if checkpoint else b"")
+        if checkpoint and (checkpoint.folder / BEST).is_dir():
+            with replacing_folder(self.model) as draft:
+                link_folder(checkpoint.folder / BEST, draft)

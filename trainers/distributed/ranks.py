@@ -1,0 +1,137 @@
+"""The processes of a job, and the few things that they agree on outside DeepSpeed."""
+
+import atexit
+import itertools
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
+
+from shardtune.configs.errors import UserError
+from shardtune.trainers.distributed.failures import Watch
+
+T = TypeVar("T")
+
+# One node may still be tokenising or downloading when the others are ready.
+_START_UP_LIMIT = timedelta(hours=24)
+_CHECK_INS = itertools.count()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+    device: torch.device
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """The place that torchrun gave this process. Without torchrun it is the only rank."""
+        rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+        world_size, local_size = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+        if not torch.cuda.is_available():
+            return cls(rank, world_size, local_rank, local_size, torch.device("cpu"))
+        if local_size > (gpus := torch.cuda.device_count()):
+            raise UserError(f"{local_size} ranks were started on a node with {gpus} GPUs. Use --nproc_per_node {gpus}.")
+        return cls(rank, world_size, local_rank, local_size, torch.device("cuda", local_rank))
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @contextmanager
+    def connected(self) -> Iterator[None]:
+        """Join the process group, unless the caller has one already."""
+        os.environ["LOCAL_RANK"] = str(self.local_rank)  # DeepSpeed looks for MPI when this is not set
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        if dist.is_initialized():
+            yield
+            return
+        store, backend = self.open_store(), dist.get_default_backend_for_device(self.device)
+        dist.init_process_group(
+            backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_START_UP_LIMIT
+        )
+        with Watch(store, self.rank, self.world_size > self.local_size).watching():
+            yield
+        # DeepSpeed remembers its groups, so a later run in this process needs this one. After a failure it is never
+        # closed, as that could wait for a rank that has gone.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+    def open_store(self) -> Store:
+        """The job's, under a name of this attempt's own. All ranks call it."""
+        if self.world_size == 1:
+            return HashStore()
+        store, *_ = next(rendezvous("env://", timeout=_START_UP_LIMIT))
+        return PrefixStore(self._name_this_attempt(store), store)
+
+    def _name_this_attempt(self, store: Store) -> str:
+        """torchrun's store outlives a restart, with the addresses of dead ranks in it, and nodes count restarts
+        differently. So the main rank offers a new name, and the others take the first that they have not had yet."""
+        offer = f"shardtune/attempt/{self.world_size}"
+        if self.is_main:
+            store.set(offer, name := secrets.token_hex(8))
+            store.wait([f"{name}/{rank}" for rank in range(1, self.world_size)])
+            store.set(f"{name}/agreed", "")
+            return name
+        name = ""
+        while not (name and store.check([f"{name}/agreed"])):
+            offered = store.get(offer).decode()
+            name = offered if store.add(f"{offered}/{self.rank}", 1) == 1 else name
+            time.sleep(0.05)
+        return name
+
+    def sum(self, values: torch.Tensor) -> torch.Tensor:
+        total = values.to(self.device, copy=True)
+        dist.all_reduce(total)
+        return total
+
+    def highest(self, number: int) -> int:
+        value = torch.tensor(int(number), device=self.device)
+        dist.all_reduce(value, dist.ReduceOp.MAX)
+        return int(value)
+
+    def wait_for_all(self) -> None:
+        self.highest(0)
+
+    def check_in(self) -> Callable[[float], bool]:
+        """Note that this rank has come here, and give a way to wait so many seconds for all to.
+
+        It goes through the job's store, so it is safe while others may be in any collective. All ranks call it.
+        """
+        group: Any = dist.group.WORLD
+        store, key = group.get_group_store(), f"shardtune/check-in/{next(_CHECK_INS)}"
+        store.add(key, 1)
+
+        def all_are_here(seconds: float) -> bool:
+            deadline = time.monotonic() + seconds
+            while (is_short := store.add(key, 0) < self.world_size) and time.monotonic() < deadline:
+                time.sleep(0.05)
+            return not is_short
+
+        return all_are_here
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, work: Callable[[], T]) -> T:
+        """What `work` gives on the main rank, which alone does it."""
+        return cast(T, self.gather(work() if self.is_main else None)[0])
+
+    def check_same(self, what: str, value: object) -> None:
+        values = self.gather(value)
+        if others := [rank for rank, other in enumerate(values) if other != values[0]]:
+            raise UserError(f"Rank {others[0]} has other {what} than rank 0. Give all nodes the same files and flags.")

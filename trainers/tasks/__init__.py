@@ -1,0 +1,1 @@
+"""What the loop is given for each kind of data."""

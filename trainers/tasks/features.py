@@ -1,0 +1,244 @@
+"""The features task: classes, values or a mask for each row of feature shards."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Share
+from shardtune.data.features.loader import FeatureExamples
+from shardtune.data.features.preparation import group_names, prepare_features
+from shardtune.data.features.shards import differing_columns, holds_shards
+from shardtune.data.storage.atomic import write_json
+from shardtune.data.storage.load_modes import Mode, place
+from shardtune.data.storage.rows import in_units
+from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.distributed.weights import count_parameters
+from shardtune.trainers.estimate.memory import Footprint
+from shardtune.trainers.features.model import CONFIG, Input, ModelConfig, is_feature_model, read_model_config
+from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
+from shardtune.trainers.features.scoring import Anchored, Scored, scores
+from shardtune.trainers.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+_BYTES_PER_PARAMETER = 16
+"""A gradient, its bucket, and Adam's two moments, in float32."""
+_READING = {"label_column", "key_column", "ignore_columns", "fill"}
+_ARCHITECTURE = ("hidden_size", "num_layers", "num_heads", "standardize")
+
+
+class FeaturesTask(Task):
+    unit = "rows"
+    train: FeatureExamples
+    val: FeatureExamples | None
+
+    def __init__(self, settings: TrainSettings) -> None:
+        super().__init__(settings)
+        augment = import_function(settings.augment, "--augment") if settings.augment else None
+        self.earlier = None if names_a_network(settings.model) else read_model_config(Path(settings.model))
+        """The config of the exported model that training starts from."""
+        self.data = data = prepare_features(settings.with_values(standardize=False) if self.earlier else settings)
+        shuffle = (settings.shuffle_window, settings.seed)
+        selection = data.resampled or data.train.split
+        self.train = FeatureExamples(data.train.shards.arrays, selection, settings.batch_size, *shuffle, augment)
+        self.val = None
+        if data.val:
+            self.val = FeatureExamples(
+                data.val.shards.arrays, data.val.split, settings.batch_size, relabel=data.relabel
+            )
+        sets = " ".join(part.shards.fingerprint for part in (data.train, data.val) if part)
+        self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
+        self.config = self._model_config()
+        if settings.activation_checkpointing and self.config.model != "transformer":
+            log.warning("--activation_checkpointing has no effect on %s.", self.config.model)
+        self._try_out(Scored(Anchored(self.config)))
+
+    @classmethod
+    def recognizes(cls, settings: TrainSettings) -> bool:
+        has_labels = bool(settings.label_column or settings.labels)
+        is_network = names_a_network(settings.model) or is_feature_model(Path(settings.model))
+        return is_network or has_labels or any(map(holds_shards, settings.data))
+
+    @classmethod
+    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+        if not names_a_network(settings.model) and is_feature_model(Path(settings.model)):
+            settings = _as_trained(settings)
+        elif not names_a_network(settings.model):
+            raise UserError(
+                f"--model {settings.model} cannot train on features. Give mlp, transformer or module:factory."
+            )
+        if settings.model == "transformer" and settings.hidden_size % settings.num_heads:
+            raise UserError(
+                f"--hidden_size {settings.hidden_size} must be a multiple of --num_heads {settings.num_heads}."
+            )
+        if settings.model in BUILT_IN and settings.integer_inputs:
+            raise UserError(f"--integer_inputs is for a model of your own: {settings.model} takes floats.")
+        if settings.given().get("precision") == "auto":
+            settings = settings.with_values(precision="fp32")
+        defaults = {"total_batch_size": 512, "learning_rate": 1e-3, "max_epochs": 20, "eval_interval": 0}
+        settings = settings.with_defaults(precision="fp32", **defaults)
+        return settings.with_defaults(batch_size=min(256, settings.total_batch_size))
+
+    def _model_config(self) -> ModelConfig:
+        settings, shards = self.settings, self.data.train.shards
+        network = self.earlier.model if self.earlier else settings.model
+        for name in set(settings.integer_inputs) - shards.inputs.keys():
+            raise UserError(f"--integer_inputs names {name}, but the inputs are {', '.join(shards.inputs)}.")
+        for manifest in (part.shards.manifest for part in (self.data.train, self.data.val) if part):
+            for name, facts in manifest.arrays.items() if manifest and network in BUILT_IN else ():
+                if facts.not_finite:
+                    raise UserError(
+                        f"The {name} hold {facts.not_finite:,} values that are missing, NaN or infinite, which "
+                        f"{network} cannot take. Replace them with `shardtune shard --fill NUMBER`."
+                    )
+        inputs = {
+            name: Input(shape=rows.shape[1:], is_integer=name in settings.integer_inputs, columns=shards.columns(name))
+            for name, rows in shards.inputs.items()
+        }
+        fields = settings.model_dump(include={*_ARCHITECTURE, "dropout"})
+        if shards.manifest:
+            fields |= shards.manifest.model_dump(include=_READING)
+        config = ModelConfig(kind="feature model", model=network, inputs=inputs, target=self.data.target, **fields)
+        return self._matched(config, self.earlier) if self.earlier else config
+
+    def _matched(self, config: ModelConfig, earlier: ModelConfig) -> ModelConfig:
+        """The data may have only some of the earlier model's classes, and so number them otherwise."""
+        known, found = earlier.target, config.target
+        if set(found.classes) <= set(known.classes) and found.shape == known.shape:
+            config = config.model_copy(update={"target": known})
+        if earlier.form() != config.form():
+            raise UserError(f"{self.settings.model} takes {earlier.form()}, but this data has {config.form()}.")
+        for name, each in earlier.inputs.items():
+            if pair := differing_columns(each.columns, config.inputs[name].columns):
+                raise UserError(f"--data has the column {pair[1]} where --model takes {pair[0]}. Give it that order.")
+        if self.data.train.shards.classes:  # text labels are stored as their places among the data's own classes
+            numbers = np.array([known.values[known.classes.index(name)] for name in found.classes])
+            for examples in filter(None, (self.train, self.val)):
+                examples.relabel = numbers if examples.relabel is None else numbers[examples.relabel]
+        return config
+
+    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+        shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
+        count, size = len(shards.starts) - 1, sum(rows.nbytes for rows in shards.arrays.values())
+        forms = ", ".join(f"{name} {rows.dtype} {rows.shape[1:]}" for name, rows in shards.arrays.items())
+        names = f" ({', '.join(target.classes[:12])}{', ...' * (len(target.classes) > 12)})"
+        classes = f", of which there are {len(target.classes):,}{names}" if target.classes else ""
+        lines = [
+            f"Data: {len(shards):,} rows in {count:,} shard{'s' * (count > 1)}, {in_units(size)} ({forms}): "
+            f"{self.data.train.split.sizes().sum():,} train, {len(self.val or ()):,} validation",
+            f"Objective: {target.objective}{classes}"
+            f"{'' if self.settings.objective else '; told from the labels, and --objective changes it'}",
+        ]
+        if resampled:
+            changes = zip(resampled.changed, resampled.before, resampled.after, strict=True)
+            listed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
+            lines.append(f"Class sampling: {listed or 'no change'}; {len(self.train):,} rows an epoch")
+        return {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}, lines
+
+    def load_model(self, dtype: torch.dtype) -> nn.Module:
+        """Built whole on every rank from the same seed, so that the ZeRO stage cannot change the first weights."""
+        from deepspeed.utils import set_z3_leaf_module  # slow to import, and not needed for a plan
+
+        unset_hf_deepspeed_config()  # a factory may use transformers, which would partition as it builds
+        model = Anchored(self.config)
+        for name, (mean, spread) in self.data.scaling.items():
+            model.scaled[name].load_state_dict({"mean": torch.tensor(mean), "spread": torch.tensor(spread)})
+        scored = Scored(model)
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            self._try_out(scored)  # lazy layers get their weights in their first pass
+        if self.earlier:
+            model.load_weights(Path(self.settings.model))
+        model.network.to(dtype)
+        model.dtype = dtype
+
+        # ZeRO-3 gathers a module's weights when that module is called. torch's attention reads its children's weights
+        # without calling them, and the user's code may do that or skip modules on some ranks, so these gather whole.
+        if isinstance(model.network, Transformer):
+            model.network.recomputes = self.settings.activation_checkpointing
+            for layer in model.network.layers:
+                set_z3_leaf_module(layer, True)
+        elif self.config.model not in BUILT_IN:
+            set_z3_leaf_module(model, True)
+        return scored
+
+    def _try_out(self, scored: Scored) -> None:
+        """One forward pass, which finds a model that does not fit the data, and measures what a row costs."""
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        [batch, *_] = self.train.share(1, range(min(2, len(self.train))), 0, 1).batches
+        tensors = {name: torch.as_tensor(array, device=device) for name, array in batch.items()}
+        scored.to(device).model.eval()
+        saved: dict[int, int] = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        try:
+            with (
+                FlopCounterMode(display=False) as counter,
+                torch.autograd.graph.saved_tensors_hooks(note, lambda it: it),
+            ):
+                scored(**tensors)
+        except (RuntimeError, TypeError, IndexError) as error:
+            given = ", ".join(f"{name} {tuple(tensors[name].shape)}" for name in self.config.inputs)
+            raise UserError(
+                f"--model {self.settings.model} fails on {given}: {first_line(error)}. --verbose shows where."
+            ) from error
+        for parameter in scored.parameters():
+            saved.pop(parameter.untyped_storage().data_ptr(), None)
+        rows = len(next(iter(tensors.values())))
+        self._flops_per_row: int = 3 * counter.get_total_flops() // rows  # backward costs twice as much
+        activations = 2 * sum(saved.values()) // rows  # and their gradients
+        if not (trained := sum(parameter.numel() for parameter in scored.parameters() if parameter.requires_grad)):
+            raise UserError(f"--model {self.settings.model} has no weights to train.")
+        self._footprint = Footprint(count_parameters(scored), trained, trained, activations, activations)
+
+    def footprint(self) -> Footprint:
+        return self._footprint
+
+    def place_data(self, ranks: Ranks) -> Mode:
+        data = {id(rows): rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values()}
+        host_work = "--augment runs on the host" if self.settings.augment else ""
+        return place(
+            list(data.values()),
+            self.settings.load_mode,
+            ranks,
+            training_bytes=self._footprint.activation_bytes * self.settings.batch_size
+            + _BYTES_PER_PARAMETER * self._footprint.trained,
+            host_work=host_work,
+        )
+
+    def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
+        return scores(self.config.target, sums, supervised)
+
+    def flops(self, share: Share) -> float:
+        return float(self._flops_per_row * share.samples)
+
+    def describe_model(self, folder: Path) -> None:
+        write_json(folder / CONFIG, self.config.model_dump())
+
+    @classmethod
+    def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+        super().write_weights(settings, {name.removeprefix("model."): each for name, each in weights.items()}, folder)
+
+
+def _as_trained(settings: TrainSettings) -> TrainSettings:
+    """To go on from an exported model, with its architecture and its scaling."""
+    config = read_model_config(Path(settings.model))
+    fixed = config.model_dump(include=set(_ARCHITECTURE)) | {"objective": config.target.objective}
+    fixed["integer_inputs"] = [name for name, each in config.inputs.items() if each.is_integer]
+    for name, value in fixed.items():
+        if (asked := settings.given().get(name, value)) != value:
+            raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
+    reading = config.model_dump(include=set() if settings.labels else _READING - {"fill"})  # only `shard` fills
+    return settings.with_values(**fixed).with_defaults(**reading)

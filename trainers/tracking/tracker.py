@@ -1,0 +1,83 @@
+"""Where a run's figures go: metrics.jsonl, the console and wandb."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Self
+
+from shardtune.configs.errors import first_line
+from shardtune.data.io.progress import progress
+from shardtune.data.storage.atomic import write_json, writing
+from shardtune.trainers.checkpoints.run_folder import RunFolder
+from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.plan import Plan
+from shardtune.trainers.tracking.report import write_report
+from shardtune.trainers.tracking.wandb_run import WandbRun
+
+log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """Keeps nothing. All ranks but the main one have this."""
+
+    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
+        """One step's figures."""
+
+    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+        """Prompts, each with what the model made of it."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        pass
+
+
+class MainTracker(Tracker):
+    def __init__(self, plan: Plan, paths: FastPaths, folder: RunFolder, state: RunState) -> None:
+        self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
+        write_json(folder.paths, asdict(paths))
+        self.wandb = WandbRun(
+            plan.settings, {"plan": plan.figures(), "paths": asdict(paths)}, folder.path, state.wandb_id
+        )
+        recorded = state.progress.step - bool(state.progress.unrecorded)
+        self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
+
+    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
+        row = {"step": step, "epoch": epoch, **figures}
+        as_json = {name: value if math.isfinite(value) else None for name, value in row.items()}
+        _append(self.folder.metrics, as_json)
+        self.wandb.log(row)
+
+        if "train/loss" in figures:
+            self.bar.set_postfix_str(f"loss {figures['train/loss']:.3f}", refresh=False)
+            self.bar.update()
+        if scores := [f"{name} {value:.4f}" for name, value in figures.items() if name.startswith("val/")]:
+            log.info("step %d: %s", step, ", ".join(scores))
+
+    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+        for prompt, text in generations:
+            log.info("%s: %r -> %r", f"after step {step}" if step else "before training", prompt, text)
+            _append(self.folder.generations, {"step": step, "prompt": prompt, "text": text})
+        if generations:
+            self.wandb.log_table(step, generations)
+
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        self.bar.close()
+        paths = self.plan.task.paths_taken(self.paths)
+        try:
+            write_json(self.folder.paths, asdict(paths))
+            if self.plan.settings.report:
+                write_report(self.plan, paths, self.state, self.folder, has_ended=failure is None)
+        except Exception as error:  # it must not hide the run's own result
+            log.warning("No report was written: %s", first_line(error))
+        self.wandb.finish({"paths": asdict(paths)}, failed=failure is not None)
+
+
+def _append(path: Path, row: Mapping[str, object]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
