@@ -63,7 +63,9 @@ def main():
             def epoch():
                 number = next(epochs)
                 spans = ((number, range(rows)[start : start + BATCH]) for start in range(0, rows, BATCH))
-                return feed(examples, spans, ranks) if threads else (examples.share(*span, 0, 1) for span in spans)
+                return (
+                    feed(examples, spans, ranks) if threads else (examples.rank_batches(*span, 0, 1) for span in spans)
+                )
 
             return epoch
 

@@ -95,7 +95,7 @@ def loader(folder, scale, steps=40):
     def as_ours(windows, epochs):
         epoch = next(epochs)
         for start in range(0, steps * WINDOWS_A_STEP, WINDOWS_A_STEP):
-            windows.share(epoch, range(start, start + WINDOWS_A_STEP), 0, 1)
+            windows.rank_batches(epoch, range(start, start + WINDOWS_A_STEP), 0, 1)
 
     ways = {"nanoGPT's `get_batch`, 1 file": partial(as_nanogpt, np.random.default_rng(0))}
     for shards in (1, 100, 10_000):
@@ -118,7 +118,7 @@ def opening(folder, scale):
         made = shards
 
         def first_step():
-            windows_of(folder, seed=0).share(1, range(WINDOWS_A_STEP), 0, 1)
+            windows_of(folder, seed=0).rank_batches(1, range(WINDOWS_A_STEP), 0, 1)
 
         plain = best_seconds(lambda: [len(np.load(path, mmap_mode="r")) for path in folder.iterdir()], repeats=2)
         seconds = best_seconds(first_step, repeats=2)

@@ -8,10 +8,10 @@ Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatches:
     """One rank's part of a step. The counts are those of the whole step, and so the same on every rank."""
 
-    batches: list[Batch]
+    micro_batches: list[Batch]
     """As many on every rank, because ZeRO communicates in each: a rank with too little gets filler of zero weight."""
     supervised: int
     """The items, such as target tokens, that the step's loss is the mean of."""
@@ -29,5 +29,5 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
         """The part that `rank` takes of the examples at `positions` in this epoch's order. Threads may overlap."""

@@ -63,6 +63,6 @@ def steps(
     if isinstance(examples, DialogueExamples):
         examples.packing = "rows"
     for start in range(0, len(examples), size):
-        share = examples.share(epoch, range(start, min(start + size, len(examples))), rank, world_size)
-        batches = [{name: torch.as_tensor(array) for name, array in batch.items()} for batch in share.batches]
-        yield batches, share.supervised
+        batches = examples.rank_batches(epoch, range(start, min(start + size, len(examples))), rank, world_size)
+        tensors = [{name: torch.as_tensor(array) for name, array in batch.items()} for batch in batches.micro_batches]
+        yield tensors, batches.supervised

@@ -12,10 +12,10 @@ def evaluate(settings: EvalSettings) -> None:
     """Score a model or an adapter on data, alone or under torchrun. Takes train's flags."""
     from shardtune.trainers.evaluation import run_evaluation
 
-    figures = run_evaluation(settings)
+    metrics = run_evaluation(settings)
     if os.environ.get("RANK", "0") == "0":
-        plain = ", ".join(f"{name} {value:{',' if name == 'samples' else '.4f'}}" for name, value in figures.items())
-        print(json.dumps(figures) if settings.as_json else plain)
+        plain = ", ".join(f"{name} {value:{',' if name == 'samples' else '.4f'}}" for name, value in metrics.items())
+        print(json.dumps(metrics) if settings.as_json else plain)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

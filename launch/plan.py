@@ -14,7 +14,7 @@ def plan(settings: PlanSettings) -> None:
 
     work_out = estimate_without_data if settings.model and not settings.data else make_plan
     planned = work_out(settings, settings.world_size, device_to_plan_for(settings.gpu))
-    print(json.dumps(planned.figures()) if settings.as_json else "\n".join(planned.lines()))
+    print(json.dumps(planned.as_json()) if settings.as_json else "\n".join(planned.lines()))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

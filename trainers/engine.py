@@ -21,7 +21,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import Batch, Share
+from shardtune.data.examples import Batch, RankBatches
 from shardtune.trainers.distributed.deepspeed_private import always_zero_optimizer, skip_shared_memory_op
 from shardtune.trainers.distributed.offload import cores_of_rank, pin_exact_sizes, using_threads
 from shardtune.trainers.distributed.ranks import Ranks
@@ -75,12 +75,12 @@ class Engine:
         for group in groups:
             group.set_timeout(timedelta(seconds=settings.stall_timeout))
 
-    def update(self, share: Share, learning_rate: float) -> Update:
+    def update(self, batches: RankBatches, learning_rate: float) -> Update:
         """One optimiser step on the mean loss over all ranks' supervised items."""
         self.deepspeed.train()
-        weight = self.ranks.world_size / share.supervised  # DeepSpeed averages gradients over ranks
+        weight = self.ranks.world_size / batches.supervised  # DeepSpeed averages gradients over ranks
         total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
-        for batch in share.batches:
+        for batch in batches.micro_batches:
             loss = self.deepspeed(**self._on_device(batch))["loss"]
             self.deepspeed.backward(loss * weight, scale_wrt_gas=False)
             total += loss.detach()
@@ -91,15 +91,15 @@ class Engine:
 
         applied = self.deepspeed.was_step_applied()
         grad_norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.inf
-        return Update(self.ranks.sum(total).item() / share.supervised, grad_norm, applied)
+        return Update(self.ranks.sum(total).item() / batches.supervised, grad_norm, applied)
 
-    def sums(self, shares: Iterable[Share]) -> tuple[dict[str, Tensor], int]:
+    def sums(self, steps: Iterable[RankBatches]) -> tuple[dict[str, Tensor], int]:
         """What the module returns, summed over all ranks' batches, and the count of supervised items."""
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.ranks.device))
         supervised = 0
-        for share in shares:
-            supervised += share.supervised
-            for batch in share.batches:
+        for batches in steps:
+            supervised += batches.supervised
+            for batch in batches.micro_batches:
                 for name, value in self.deepspeed(**self._on_device(batch)).items():
                     totals[name] = totals[name] + value.double()
         return {name: self.ranks.sum(total) for name, total in totals.items()}, supervised

@@ -1,4 +1,4 @@
-"""Scoring a model on data, with the figures of a run's validation."""
+"""Scoring a model on data, with the metrics of a run's validation."""
 
 import hashlib
 import logging
@@ -8,7 +8,7 @@ from pathlib import Path
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings
 from shardtune.data.dialogue.render import prompting
-from shardtune.data.examples import Examples, Share
+from shardtune.data.examples import Examples, RankBatches
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.atomic import writing
 from shardtune.trainers.distributed.backends import backends_for
@@ -22,20 +22,20 @@ from shardtune.trainers.plan import Plan, make_plan
 log = logging.getLogger(__name__)
 
 
-def score(plan: Plan, engine: Engine, examples: Examples, on_share: Callable[[Share], object]) -> dict[str, float]:
+def score(plan: Plan, engine: Engine, examples: Examples, on_step: Callable[[RankBatches], object]) -> dict[str, float]:
     """Each example counts once, by its supervised items. Call it on all ranks, under `engine.inference()`."""
     size, everything = plan.batching.examples_per_step, range(len(examples))
 
-    def shares() -> Iterator[Share]:
-        for share in feed(examples, ((1, everything[at : at + size]) for at in everything[::size]), engine.ranks):
-            on_share(share)
-            yield share
+    def steps() -> Iterator[RankBatches]:
+        for batches in feed(examples, ((1, everything[at : at + size]) for at in everything[::size]), engine.ranks):
+            on_step(batches)
+            yield batches
 
-    return plan.task.scores(*engine.sums(shares()))
+    return plan.task.scores(*engine.sums(steps()))
 
 
 def run_evaluation(settings: EvalSettings) -> dict[str, float]:
-    """The figures on all of --data, or on the validation split if the settings name one. Call it on every rank."""
+    """The metrics on all of --data, or on the validation split if the settings name one. Call it on every rank."""
     if not settings.model or not settings.data:
         raise UserError("eval needs --model and --data.")
     ranks = Ranks.from_environment()
@@ -48,7 +48,7 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
             engine = Engine(plan, ranks, trains=False)
             with engine.inference(), progress("scoring", " samples", total=len(examples)) as bar:
                 plan.task.check_model(ranks)
-                scores = score(plan, engine, examples, lambda share: bar.update(share.samples))
+                scores = score(plan, engine, examples, lambda batches: bar.update(batches.samples))
         engine.close()
     return {"samples": len(examples), **scores}
 

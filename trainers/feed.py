@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import torch
 
-from shardtune.data.examples import Examples, Share
+from shardtune.data.examples import Examples, RankBatches
 from shardtune.data.io.prefetch import map_ahead
 from shardtune.trainers.distributed.ranks import Ranks
 
 
-def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[Share]:
-    """This rank's share, as tensors, of each span: an epoch and positions in its order."""
+def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[RankBatches]:
+    """This rank's batches, as tensors, of each span: an epoch and positions in its order."""
 
-    def build(span: tuple[int, range]) -> Share:
-        share = examples.share(*span, ranks.rank, ranks.world_size)
-        batches = [{name: tensor(array) for name, array in batch.items()} for batch in share.batches]
-        return replace(share, batches=batches)
+    def build(span: tuple[int, range]) -> RankBatches:
+        batches = examples.rank_batches(*span, ranks.rank, ranks.world_size)
+        tensors = [{name: tensor(array) for name, array in batch.items()} for batch in batches.micro_batches]
+        return replace(batches, micro_batches=tensors)
 
     def tensor(array: object) -> torch.Tensor:
         values = torch.as_tensor(array)

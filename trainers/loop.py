@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shardtune.configs.errors import RunError
-from shardtune.trainers.checkpoints.checkpointer import Keeper
+from shardtune.trainers.checkpoints.checkpointer import Checkpointer
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.signals import Signals
 from shardtune.trainers.engine import Engine
@@ -15,7 +15,7 @@ from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.tracking.speed import Speedometer
 from shardtune.trainers.tracking.tracker import Tracker
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -26,20 +26,20 @@ class Loop:
     engine: Engine
     ranks: Ranks
     tracker: Tracker
-    checkpoints: Keeper
+    checkpoints: Checkpointer
     signals: Signals
-    progress: Progress
+    progress: TrainState
     model_folder: Path
 
     def run(self) -> None:
         settings, schedule, task, progress = self.plan.settings, self.plan.schedule, self.plan.task, self.progress
         if progress.step == 0 and task.val is not None:
-            self.tracker.record(step=0, epoch=0, figures=self.evaluate())
+            self.tracker.record(step=0, epoch=0, metrics=self.evaluate())
         elif progress.unrecorded:
             self.conclude_step()
 
         numbers = range(progress.step + 1, schedule.total_steps + 1)
-        shares = feed(task.train, ((step.epoch, step.positions) for step in map(schedule.step, numbers)), self.ranks)
+        steps = feed(task.train, ((step.epoch, step.positions) for step in map(schedule.step, numbers)), self.ranks)
         speedometer = Speedometer(self.ranks)
         for step in map(schedule.step, numbers):
             if progress.is_out_of_patience(settings.early_stopping_patience):
@@ -48,16 +48,16 @@ class Loop:
             self.signals.check()
 
             speedometer.start()
-            share = next(shares)
+            batches = next(steps)
             speedometer.data_is_ready()
-            update = self.engine.update(share, step.learning_rate)
+            update = self.engine.update(batches, step.learning_rate)
             progress.count_step(update.applied)
             progress.unrecorded = {
                 "train/loss": update.loss,
                 "train/lr": step.learning_rate,
                 "train/grad_norm": update.grad_norm,
                 "train/skipped_steps": progress.skipped_steps,
-                **speedometer.read(share, task.flops(share)),
+                **speedometer.read(batches, task.flops(batches)),
             }
             self.conclude_step()
             self.checkpoints.save_if_due()
@@ -69,8 +69,8 @@ class Loop:
     def conclude_step(self) -> None:
         """Evaluate if it is time to, and record the step. A run that is stopped in an evaluation resumes here."""
         progress, step = self.progress, self.plan.schedule.step(self.progress.step)
-        figures = progress.unrecorded | (self.evaluate() if step.evaluates else {})
-        self.tracker.record(step.number, step.epoch, figures)
+        metrics = progress.unrecorded | (self.evaluate() if step.evaluates else {})
+        self.tracker.record(step.number, step.epoch, metrics)
         progress.unrecorded = {}
         if progress.skipped_in_a_row:
             self.tolerate_skipped_step()

@@ -11,7 +11,7 @@ from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import Precision, TrainSettings
 from shardtune.configs.zero import adopt_zero_config, engine_config
-from shardtune.data.examples import Share
+from shardtune.data.examples import RankBatches
 from shardtune.data.io.files import expand
 from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
 from shardtune.trainers.estimate.estimate import Estimate, Work
@@ -40,16 +40,16 @@ class Plan:
     schedule: Schedule
     estimate: Estimate
     engine_config: dict[str, Any]
-    data_figures: dict[str, Any]
+    data_facts: dict[str, Any]
     data_lines: list[str]
 
-    def figures(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
             "task": self.settings.task,
             "train_samples": len(self.task.train),
             "val_samples": len(self.task.val or ()),
             "dropped": {},
-            **self.data_figures,
+            **self.data_facts,
             "world_size": self.batching.world_size,
             "total_batch_size": self.batching.total,
             "batch_size": self.batching.batch_size,
@@ -57,7 +57,7 @@ class Plan:
             "steps_per_epoch": self.schedule.steps_per_epoch,
             "total_steps": self.schedule.total_steps,
             "warmup_steps": self.schedule.warmup_steps,
-            **self.estimate.figures(),
+            **self.estimate.as_json(),
             **{f"recommended_{name}": value for name, value in self.task.advice().items()},
         }
 
@@ -122,7 +122,7 @@ def estimate_without_data(settings: TrainSettings, world_size: int, device: Devi
     sizes, length = Sizes(lm, settings), settings.max_length
     is_tokens = settings.task == "tokens"
     rows = TokensTask.with_defaults(settings).total_batch_size // length if is_tokens else settings.total_batch_size
-    step = Share([], rows * length, rows, rows * length, rows * length * (length + 1) // 2)
+    step = RankBatches([], rows * length, rows, rows * length, rows * length * (length + 1) // 2)
     work = Work(sizes.flops(step), max(rows / world_size, 1), None)
     estimate = Estimate(settings, sizes.footprint(), device, world_size, work)
     return estimate.but(batch_size=estimate.largest_batch_size(1024)) if settings.auto_batch_size else estimate
@@ -130,11 +130,11 @@ def estimate_without_data(settings: TrainSettings, world_size: int, device: Devi
 
 def _work(task: Task, schedule: Schedule, world_size: int) -> Work:
     """Judged by the first step, which is a fair draw from the data."""
-    share = task.train.share(1, schedule.step(1).positions, 0, world_size)
+    batches = task.train.rank_batches(1, schedule.step(1).positions, 0, world_size)
     last = schedule.step(schedule.total_steps)
     examples = (last.epoch - 1) * len(task.train) + last.positions.stop
-    rows = share.tokens / task.settings.max_length if isinstance(task, LanguageTask) else share.samples
-    return Work(task.flops(share), rows / world_size, examples / len(schedule.step(1).positions))
+    rows = batches.tokens / task.settings.max_length if isinstance(task, LanguageTask) else batches.samples
+    return Work(task.flops(batches), rows / world_size, examples / len(schedule.step(1).positions))
 
 
 def open_task(settings: TrainSettings) -> Task:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
-from shardtune.trainers.checkpoints.checkpointer import Keeper
-from shardtune.trainers.checkpoints.resume import Start
+from shardtune.trainers.checkpoints.checkpointer import Checkpointer
+from shardtune.trainers.checkpoints.resume import ResumePoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
@@ -21,7 +21,7 @@ from shardtune.trainers.engine import Engine
 from shardtune.trainers.loop import Loop
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.tracking.tracker import MainTracker, Tracker
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
@@ -30,21 +30,21 @@ def run_training(settings: TrainSettings) -> Path:
     """Train as `settings` say, or go on doing so, and return the run's folder. Call it on every rank."""
     ranks = Ranks.from_environment()
     with ranks.connected(), ExitStack() as held:
-        start = ranks.from_main(lambda: _claim(settings, held))
+        resume = ranks.from_main(lambda: _claim(settings, held))
         if ranks.world_size > ranks.local_size and settings.save_checkpoints:
-            start.folder.check_shared(ranks)
-        plan = start.plan(settings, ranks.world_size, smallest_device(ranks))
+            resume.folder.check_shared(ranks)
+        plan = resume.plan(settings, ranks.world_size, smallest_device(ranks))
         ranks.check_same("data", plan.task.fingerprint)
-        state = ranks.from_main(lambda: start.state(plan))
-        if ended := start.ended_at(state):
-            log.info("This run is finished, after step %d. %s", ended.step, _result(ended, start.folder))
-            return start.folder.path
+        state = ranks.from_main(lambda: resume.state(plan))
+        if ended := resume.ended_at(state):
+            log.info("This run is finished, after step %d. %s", ended.step, _result(ended, resume.folder))
+            return resume.folder.path
 
         for line in plan.lines():
             log.info(line)
-        start.announce()
+        resume.announce()
         with explaining_memory(plan.settings), backends_for(plan.settings):
-            interruption = _train(settings, plan, start, state, ranks)
+            interruption = _train(settings, plan, resume, state, ranks)
     if interruption:
         raise interruption
 
@@ -52,42 +52,44 @@ def run_training(settings: TrainSettings) -> Path:
         log.warning(
             "No evaluation beat the untrained model, so that is what was exported. Try a lower --learning_rate."
         )
-    log.info("Done. %s", _result(state.progress, start.folder))
-    return start.folder.path
+    log.info("Done. %s", _result(state.progress, resume.folder))
+    return resume.folder.path
 
 
-def _claim(settings: TrainSettings, held: ExitStack) -> Start:
+def _claim(settings: TrainSettings, held: ExitStack) -> ResumePoint:
     before_restart = torchrun.folder_before_restart(settings)
     path = before_restart or settings.output_dir
     folder = RunFolder(path) if path else RunFolder.new()
     held.enter_context(folder.claimed())
-    return Start.find(settings, folder, is_restart=before_restart is not None)
+    return ResumePoint.find(settings, folder, is_restart=before_restart is not None)
 
 
-def _train(settings: TrainSettings, plan: Plan, start: Start, state: RunState, ranks: Ranks) -> Interrupted | None:
-    folder, signals, interruption = start.folder, Signals(ranks, _how_to_go_on(settings, start.folder)), None
+def _train(
+    settings: TrainSettings, plan: Plan, resume: ResumePoint, state: RunState, ranks: Ranks
+) -> Interrupted | None:
+    folder, signals, interruption = resume.folder, Signals(ranks, _how_to_go_on(settings, resume.folder)), None
     engine = Engine(plan, ranks)
     with engine.inference():
         paths = plan.task.speed_up(plan.task.check_model(ranks), ranks)
     if taken := paths.line():
         log.info("Fast paths: %s.", taken)
-    if start.checkpoint:
-        load_tensors(engine, start.checkpoint.folder)
+    if resume.checkpoint:
+        load_tensors(engine, resume.checkpoint.folder)
     paths = paths.but(load_mode=plan.task.place_data(ranks))
 
     # Only now that all has loaded is the folder touched.
-    ranks.from_main(lambda: folder.begin(state, plan.engine_config, start.checkpoint))
+    ranks.from_main(lambda: folder.begin(state, plan.engine_config, resume.checkpoint))
     if ranks.local_rank == 0:
         torchrun.remember_run_folder(settings, folder.path)
-    keeper = Keeper(plan, engine, folder, state)
-    keeper.check_space()
+    checkpointer = Checkpointer(plan, engine, folder, state)
+    checkpointer.check_space()
 
     with signals.deferred():
         with suppress(Interrupted), MainTracker(plan, paths, folder, state) if ranks.is_main else Tracker() as tracker:
             try:
-                Loop(plan, engine, ranks, tracker, keeper, signals, state.progress, folder.model).run()
+                Loop(plan, engine, ranks, tracker, checkpointer, signals, state.progress, folder.model).run()
             except Interrupted as stop:
-                keeper.save()
+                checkpointer.save()
                 interruption = stop
                 raise  # so that the tracker knows
             ranks.from_main(lambda: state.write(folder.path))
@@ -104,7 +106,7 @@ def _how_to_go_on(settings: TrainSettings, folder: RunFolder) -> str:
     return f"Run the same command again{' with ' * bool(added)}{' '.join(added)} to go on."
 
 
-def _result(progress: Progress, folder: RunFolder) -> str:
+def _result(progress: TrainState, folder: RunFolder) -> str:
     if progress.best_step is None:
         return f"The model (last step) is in {folder.model}"
     return f"The model (step {progress.best_step}, val/loss {progress.best_loss:.4f}) is in {folder.model}"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 
 @dataclass
-class Progress:
-    """Made from figures that are the same on all ranks, so all ranks decide alike."""
+class TrainState:
+    """Made from metrics that are the same on all ranks, so all ranks decide alike."""
 
     step: int = 0
     skipped_steps: int = 0
@@ -17,7 +17,7 @@ class Progress:
     """val/loss at the last improvement that was over the threshold."""
     stale_evaluations: int = 0
     unrecorded: dict[str, float] = field(default_factory=dict)
-    """The last step's figures, until its evaluation is done."""
+    """The last step's metrics, until its evaluation is done."""
 
     def count_step(self, applied: bool) -> None:
         self.step += 1

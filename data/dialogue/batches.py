@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from shardtune.data.dialogue.samples import Sample, Samples
 from shardtune.data.dialogue.trees import Forest
-from shardtune.data.examples import Batch, Share
+from shardtune.data.examples import Batch, RankBatches
 from shardtune.data.order import shuffled
 
 Packing = Literal["trees", "unshared", "rows"]
@@ -52,12 +52,12 @@ class DialogueExamples:
         groups = np.array_split(np.arange(len(samples)), count)
         return [Forest.of([by_length[index] for index in group], share_prefixes=False) for group in groups]
 
-    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
         samples = self.chosen(epoch, positions)
         parts = self.pack(samples, world_size)
         mine = [part if part.samples else Forest.of(_FILLER) for part in parts[rank::world_size]]
-        return Share(
-            batches=[padded_rows(part.samples) if self.packing == "rows" else part.batch() for part in mine],
+        return RankBatches(
+            micro_batches=[padded_rows(part.samples) if self.packing == "rows" else part.batch() for part in mine],
             supervised=sum(len(sample.ids) - sample.prompt_length for sample in samples),
             samples=len(samples),
             tokens=sum(part.tokens for part in parts),

@@ -39,7 +39,7 @@ class Counts(BaseModel):
     highest_id: int = 0
 
 
-class Corpus:
+class DialogueCorpus:
     def __init__(
         self, settings: TrainSettings, data: Sequence[Path], val_data: Sequence[Path], folder: Path, files: ExitStack
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.corpus import Corpus, Counts
+from shardtune.data.dialogue.corpus import Counts, DialogueCorpus
 from shardtune.data.dialogue.extractors import Extracted
 from shardtune.data.dialogue.history import History
 from shardtune.data.dialogue.items import Person
@@ -39,7 +39,7 @@ _MENDS = {
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedDialogues:
     train: Samples
     val: Samples
     counts: Counts
@@ -51,7 +51,7 @@ class Prepared:
         return self.entry.fingerprint
 
 
-def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepared:
+def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> PreparedDialogues:
     data, val_data = _files_apart(settings)
     prompting = Prompting.of(settings)
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
@@ -68,7 +68,7 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
 
     def build(folder: Path) -> dict[str, Any]:
         with ExitStack() as files:
-            builder = _Builder(Corpus(settings, data, val_data, folder, files), Renderer(template, prompting))
+            builder = _Builder(DialogueCorpus(settings, data, val_data, folder, files), Renderer(template, prompting))
             for split, paths in (("train", data), ("val", val_data)):
                 if not builder.write(split, SampleWriter(folder, split, files)) and paths:
                     raise _nothing_usable(paths, builder.counts)
@@ -79,7 +79,7 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
     entry = cached(settings.cache_dir, data[0].stem, *sizes, key, build, rendering=RENDERING_VERSION)
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
     prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
-    return Prepared(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry)
+    return PreparedDialogues(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry)
 
 
 def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
@@ -92,7 +92,7 @@ def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
 
 
 class _Builder:
-    def __init__(self, corpus: Corpus, renderer: Renderer) -> None:
+    def __init__(self, corpus: DialogueCorpus, renderer: Renderer) -> None:
         self.corpus, self.renderer = corpus, renderer
         self.settings, self.counts = corpus.settings, corpus.counts
         self.personas: dict[Person, Persona] = {}

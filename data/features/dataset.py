@@ -74,7 +74,9 @@ class ShardDataset(Dataset[Pair]):
         )
 
         def build(start: int) -> Pair:
-            [batch] = examples.share(epoch, range(len(self))[start : start + step], rank, world_size).batches
+            [batch] = examples.rank_batches(
+                epoch, range(len(self))[start : start + step], rank, world_size
+            ).micro_batches
             real = batch.pop(REAL_ROWS)
             return _pair(batch if real.all() else {name: array[real] for name, array in batch.items()})
 

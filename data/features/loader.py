@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
-from shardtune.data.examples import Batch, Share
+from shardtune.data.examples import Batch, RankBatches
 from shardtune.data.features.selection import Indices, Selection
 from shardtune.data.features.shards import LABELS, REAL_ROWS
 from shardtune.data.features.window import EpochOrder
@@ -46,12 +46,12 @@ class FeatureExamples:
             self._orders = {epoch: order}
         return order
 
-    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
         """The step is cut evenly, so that no micro-batch is much shorter than the others."""
         size = len(positions)
         count = -(-size // (self.batch_size * world_size)) * world_size
         mine = [positions[size * part // count : size * (part + 1) // count] for part in range(rank, count, world_size)]
-        return Share([self._micro_batch(epoch, part) for part in mine], supervised=size, samples=size, tokens=0)
+        return RankBatches([self._micro_batch(epoch, part) for part in mine], supervised=size, samples=size, tokens=0)
 
     def _micro_batch(self, epoch: int, real: range) -> Batch:
         """Batch norm needs two rows, and true ones, so filler is the rows next to these in the epoch's order."""

@@ -14,7 +14,7 @@ from shardtune.configs.features import ShardSettings, TableSettings, sampling_fa
 from shardtune.configs.train import TrainSettings
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
 from shardtune.data.features.sharding import write_shards
-from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Manifest, ShardSet, differing_columns
+from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, FeatureManifest, ShardSet, differing_columns
 from shardtune.data.features.sources import open_for_sharding
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
 from shardtune.data.storage.cache import cached, content_digest
@@ -32,7 +32,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedFeatures:
     train: Part
     val: Part | None
     relabel: Indices | None
@@ -43,7 +43,7 @@ class Prepared:
     """The mean and spread of each array that is standardised."""
 
 
-def prepare_features(settings: TrainSettings) -> Prepared:
+def prepare_features(settings: TrainSettings) -> PreparedFeatures:
     shards = _open(settings.data, settings.labels, settings, "--data")
     train, val = _split(shards, _own_validation(shards, settings), settings)
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
@@ -78,7 +78,7 @@ def prepare_features(settings: TrainSettings) -> Prepared:
         resampled = Resampled(train.split, groups, _factors(settings, target), settings.seed)
         if not resampled.sizes(1).any():
             raise UserError("--class_sampling leaves no rows to train on.")
-    return Prepared(train, val, relabel, resampled, target, scaling)
+    return PreparedFeatures(train, val, relabel, resampled, target, scaling)
 
 
 def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, flag: str) -> ShardSet:
@@ -106,7 +106,9 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, f
 
     key = {"shards": [content_digest(file, settings.cache_dir) for file in files]} | columns
     entry = cached(settings.cache_dir, path.stem, 0, None, key, build)
-    return replace(ShardSet.open(entry.folder, Manifest.model_validate(entry.facts["shards"])), cache_entry=entry)
+    return replace(
+        ShardSet.open(entry.folder, FeatureManifest.model_validate(entry.facts["shards"])), cache_entry=entry
+    )
 
 
 def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | None:

@@ -23,7 +23,7 @@ from shardtune.data.features.shards import (
     MANIFEST,
     VAL_FOLDER,
     ArrayFacts,
-    Manifest,
+    FeatureManifest,
     read_manifest,
     shard_files,
     shard_name,
@@ -74,7 +74,7 @@ class _Layout:
         return positions
 
 
-def make_shards(settings: ShardSettings) -> Manifest:
+def make_shards(settings: ShardSettings) -> FeatureManifest:
     folder = settings.output_dir
     _check_folder(settings)
     sources = open_for_sharding(settings.features, settings.labels, settings)
@@ -91,7 +91,7 @@ def make_shards(settings: ShardSettings) -> Manifest:
     return manifest
 
 
-def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path) -> Manifest:
+def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path) -> FeatureManifest:
     """Fill an empty folder."""
     layout = _Layout.of(len(sources[LABELS]), settings)
     conversions = {
@@ -115,14 +115,14 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
             not_finite=conversion.nans + conversion.infinities if conversion.fill is None else 0,
             columns=conversion.source.columns,
         )
-    manifest = Manifest(
+    manifest = FeatureManifest(
         kind="feature shards",
         rows=layout.train,
         shuffled=settings.shuffle,
         arrays={name: facts[name] for name in sources},
         classes=sources[LABELS].classes,
         val_rows=layout.val,
-        **settings.model_dump(include=set(Manifest.model_fields)),
+        **settings.model_dump(include=set(FeatureManifest.model_fields)),
     )
     if layout.val:
         tail = manifest.model_copy(update={"rows": layout.val, "shuffled": False, "val_rows": 0, "val_gap": 0})

@@ -41,7 +41,7 @@ class ArrayFacts(BaseModel):
     columns: list[str] | None = None
 
 
-class Manifest(BaseModel):
+class FeatureManifest(BaseModel):
     format_version: int = FORMAT_VERSION
     kind: Literal["feature shards"]
     rows: int
@@ -80,13 +80,13 @@ class ShardSet:
     folder: Path
     arrays: dict[str, Rows]
     """The inputs and, last, the labels."""
-    manifest: Manifest | None
+    manifest: FeatureManifest | None
     """Shards that another tool wrote have none."""
     cache_entry: object = None
     """Where the shards lie in the cache, holding their entry keeps them from being pruned."""
 
     @classmethod
-    def open(cls, folder: Path, manifest: Manifest | None = None) -> Self:
+    def open(cls, folder: Path, manifest: FeatureManifest | None = None) -> Self:
         """Shapes and types come from the arrays' own headers."""
         if (folder / ARRIVING).exists():
             raise UserError(f"`shard` was stopped while it filled {folder}. Run it again.")
@@ -169,7 +169,7 @@ def differing_columns(ours: list[str] | None, theirs: list[str] | None) -> tuple
     return next((pair for pair in pairs if pair[0].casefold() != pair[1].casefold()), None)
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path) -> FeatureManifest | None:
     """None also when the file of that name is someone else's."""
     path = folder / MANIFEST
     stored = read_config(path) if path.is_file() else {}
@@ -177,7 +177,7 @@ def read_manifest(folder: Path) -> Manifest | None:
         return None
     refuse_newer_format(path, stored, FORMAT_VERSION)
     try:
-        return Manifest.model_validate(stored)
+        return FeatureManifest.model_validate(stored)
     except ValidationError as error:
         fault = error.errors()[0]
         raise UserError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Make the shards again.") from error

@@ -28,14 +28,14 @@ _OF_NO_USE = ("damaged", "unfinished", "legacy")
 
 
 @dataclass(frozen=True)
-class Item:
+class CacheItem:
     path: Path
     state: State
     bytes: int
     last_used: float
 
 
-def list_cache(cache_dir: Path) -> list[Item]:
+def list_cache(cache_dir: Path) -> list[CacheItem]:
     """The most recently used first."""
     items = []
     with reading(cache_dir):
@@ -43,11 +43,11 @@ def list_cache(cache_dir: Path) -> list[Item]:
             with suppress(FileNotFoundError):  # a job has just renamed it
                 if state := _state(path):
                     size = sum(file.lstat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
-                    items.append(Item(path, state, size, path.stat().st_mtime))
+                    items.append(CacheItem(path, state, size, path.stat().st_mtime))
     return sorted(items, key=lambda item: -item.last_used)
 
 
-def prune_cache(settings: CacheCommandSettings) -> list[Item]:
+def prune_cache(settings: CacheCommandSettings) -> list[CacheItem]:
     """Remove what no run can use, and what the settings add to that. Returns what went."""
     days = 0 if settings.all else settings.older_than
     chosen = (
@@ -69,7 +69,7 @@ def _state(path: Path) -> State | None:
     return "damaged" if facts_if_whole(path) is None else "ready"
 
 
-def _remove(item: Item, settings: CacheCommandSettings) -> bool:
+def _remove(item: CacheItem, settings: CacheCommandSettings) -> bool:
     path = item.path
     entry = path.with_name(draft[1]) if (draft := _DRAFT.fullmatch(path.name)) else path
     with writing(path), ExitStack() as locks:

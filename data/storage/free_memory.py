@@ -45,6 +45,6 @@ def _free_in_cgroups(root: Path) -> Iterator[int]:
             continue
         limit, used, caches = _CGROUP_VERSIONS[controller]
         with suppress(OSError, ValueError):  # no such group in this namespace, or the limit is "max"
-            figures = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-            reclaimable = sum(int(figures.get(name, 0)) for name in caches)
+            counts = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            reclaimable = sum(int(counts.get(name, 0)) for name in caches)
             yield int((folder / limit).read_text()) - int((folder / used).read_text()) + reclaimable

@@ -36,7 +36,7 @@ _SHARE_THAT_AUTO_TAKES = {"gpu": 0.5, "memory": 0.8}
 """Of the room that is left. On a GPU that room is an estimate, and running out ends the run."""
 
 
-class Ranks(Protocol):
+class ProcessGroup(Protocol):
     """What is needed here of the job's processes."""
 
     @property
@@ -51,7 +51,12 @@ class Ranks(Protocol):
 
 
 def place(
-    data: Sequence[Rows], asked: Mode | Literal["auto"], ranks: Ranks, *, training_bytes: int = 0, host_work: str = ""
+    data: Sequence[Rows],
+    asked: Mode | Literal["auto"],
+    ranks: ProcessGroup,
+    *,
+    training_bytes: int = 0,
+    host_work: str = "",
 ) -> Mode:
     """Move `data` to the fastest place, from `asked` down, that has room on every rank, and log why. Call on all ranks.
 
@@ -89,21 +94,21 @@ def place(
     return chosen
 
 
-def _gpu_room(ranks: Ranks, training_bytes: int) -> tuple[int, str]:
+def _gpu_room(ranks: ProcessGroup, training_bytes: int) -> tuple[int, str]:
     if (free := free_on_device(ranks.device)) is None:
         return -1, "there is no GPU"
     room = max(free - training_bytes, 0)
     return room, f"{in_units(room)} of GPU memory that training leaves"
 
 
-def _host_room(ranks: Ranks) -> tuple[int, str]:
+def _host_room(ranks: ProcessGroup) -> tuple[int, str]:
     free, limit = free_on_host()
     room = max(free - ranks.local_size * _HOST_BYTES_PER_RANK, 0)
     users = "1 rank leaves" if ranks.local_size == 1 else f"{ranks.local_size} ranks leave"
     return room, f"{in_units(room)} {limit} that {users} on the node"
 
 
-def _copy_to_gpu(data: Sequence[Rows], ranks: Ranks) -> str | None:
+def _copy_to_gpu(data: Sequence[Rows], ranks: ProcessGroup) -> str | None:
     def copy() -> None:
         for rows in data:
             # torch cannot index wide unsigned types, so their bits are held as signed ones.
@@ -116,7 +121,7 @@ def _copy_to_gpu(data: Sequence[Rows], ranks: Ranks) -> str | None:
     return _failure_on_any_rank(copy, ranks)
 
 
-def _copy_to_memory(data: Sequence[Rows], ranks: Ranks) -> str | None:
+def _copy_to_memory(data: Sequence[Rows], ranks: ProcessGroup) -> str | None:
     """The node's first rank fills files that have no name, and all of its ranks map them.
 
     Unlike files in /dev/shm, which containers keep tiny, these are bound by memory alone and die with the job.
@@ -148,7 +153,7 @@ def _copy_to_memory(data: Sequence[Rows], ranks: Ranks) -> str | None:
         return _failure_on_any_rank(attach, ranks)
 
 
-def _failure_on_any_rank(work: Callable[[], None], ranks: Ranks) -> str | None:
+def _failure_on_any_rank(work: Callable[[], None], ranks: ProcessGroup) -> str | None:
     failure = None
     try:
         work()

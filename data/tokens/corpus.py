@@ -16,7 +16,7 @@ from shardtune.data.io.files import expand, named, split_of, warn_of_mixed_split
 from shardtune.data.storage.cache import Entry
 from shardtune.data.storage.rows import StoredArray
 from shardtune.data.tokens.documents import text_files
-from shardtune.data.tokens.manifest import Manifest, check_listing, find_manifests, is_manifest
+from shardtune.data.tokens.manifest import TokenManifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
 from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids
 from shardtune.data.tokens.stream import Stream
@@ -33,26 +33,26 @@ TOKENS_TO_INSPECT = 1 << 26
 
 
 @dataclass(frozen=True)
-class Source:
+class TokenSource:
     """What --data or --val_data names."""
 
     shards: list[StoredArray]
-    manifests: dict[Path, Manifest]
+    manifests: dict[Path, TokenManifest]
     entry: Entry | None = None
     """Where the shards are those of raw text in the cache."""
 
 
 @dataclass(frozen=True)
-class Corpus:
+class TokenCorpus:
     train: Stream
     val: Stream | None
     rule: str
     """How the validation tokens were chosen, in words."""
-    sources: list[Source]
+    sources: list[TokenSource]
     fingerprint: str
 
     @property
-    def manifests(self) -> dict[Path, Manifest]:
+    def manifests(self) -> dict[Path, TokenManifest]:
         return {path: manifest for source in self.sources for path, manifest in source.manifests.items()}
 
     @property
@@ -60,7 +60,7 @@ class Corpus:
         return sum((Counter(source.entry.facts["dropped"]) for source in self.sources if source.entry), Counter())
 
 
-def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> Corpus:
+def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
     sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _files_apart(settings) if files]
     train, val, rule = _split(settings, *sources)
     if settings.max_samples:
@@ -74,7 +74,7 @@ def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetToke
         [[each.start, each.stop, [(shard.shape, checksums.get(shard)) for shard in each.shards]] for each in streams],
         [source.entry and source.entry.fingerprint for source in sources],
     ]
-    return Corpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
+    return TokenCorpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
 
 
 def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
@@ -112,22 +112,24 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file for files in found for file in files if is_shard(file) or is_manifest(file)))
 
 
-def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> Source:
+def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenSource:
     if any(map(is_shard, files)):
         shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
         for path, manifest in manifests.items():
             check_listing(path, manifest, shards, vocab_size, whole=path in files)
-        return Source(shards, manifests)
+        return TokenSource(shards, manifests)
     entry, shards = tokenise_once(files, settings, get_tokenizer())
     if (highest := entry.facts["highest_id"]) >= vocab_size:
         raise UserError(
             f"The tokenizer gives the id {highest} for {named(files)}, but the model has only {vocab_size} "
             "embeddings. Use the tokenizer that belongs to the model."
         )
-    return Source(shards, {}, entry)
+    return TokenSource(shards, {}, entry)
 
 
-def _split(settings: TrainSettings, data: Source, val_data: Source | None = None) -> tuple[Stream, Stream | None, str]:
+def _split(
+    settings: TrainSettings, data: TokenSource, val_data: TokenSource | None = None
+) -> tuple[Stream, Stream | None, str]:
     marks = {shard: split_of(shard.path) for shard in data.shards}
     kept_out = ("val", "test") if "train" in marks.values() else ("val",)  # on its own, "test" is just a name
     shards = [shard for shard, mark in marks.items() if mark not in kept_out]

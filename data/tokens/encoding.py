@@ -26,7 +26,7 @@ _PHRASE_END = re.compile(r"(?<=\w)\W")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class _Piece(NamedTuple):
+class _Stretch(NamedTuple):
     """A document, or a stretch of a long one."""
 
     text: str
@@ -36,7 +36,7 @@ class _Piece(NamedTuple):
     closes: bool
 
 
-class Encoder:
+class DocumentEncoder:
     """Gives the ids of each whole document, then the end-of-text token. A special token's name in a text stays text."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", add_bos: bool = False) -> None:
@@ -69,7 +69,7 @@ class Encoder:
                     yield under_way.popleft().result()
             yield from (future.result() for future in under_way)
 
-    def _encode_batch(self, pieces: list[_Piece]) -> Ids:
+    def _encode_batch(self, pieces: list[_Stretch]) -> Ids:
         run = list[int]()
         for piece, ids in zip(pieces, self._ids([piece.text for piece in pieces]), strict=True):
             run += self._opening * piece.opens
@@ -86,21 +86,21 @@ class Encoder:
             return [self._backend.encode(texts[0], add_special_tokens=False).ids]
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _pieces(self, document: Document) -> Iterator[_Piece]:
+    def _pieces(self, document: Document) -> Iterator[_Stretch]:
         text, context_tokens, opens = "", 0, True
         for block in document:
             text += block
             start = 0
             while len(text) - start > 2 * PIECE_CHARS:
                 cut, next_context_tokens = self._cut(text, start + PIECE_CHARS)
-                yield _Piece(text[start:cut], context_tokens, opens, closes=False)
+                yield _Stretch(text[start:cut], context_tokens, opens, closes=False)
                 start, context_tokens, opens = cut - _CONTEXT_CHARS, next_context_tokens, False
             text = text[start:]
         if opens and (not text or text.isspace()):
             self.dropped["empty"] += 1
         else:
             self.documents += 1
-            yield _Piece(text, context_tokens, opens, closes=True)
+            yield _Stretch(text, context_tokens, opens, closes=True)
 
     def _cut(self, text: str, earliest: int) -> tuple[int, int]:
         """A place that no token spans, and the count of tokens in the context before it."""
@@ -114,8 +114,8 @@ class Encoder:
         return cut, len(before)
 
 
-def _batches(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    batch, chars = list[_Piece](), 0
+def _batches(pieces: Iterable[_Stretch]) -> Iterator[list[_Stretch]]:
+    batch, chars = list[_Stretch](), 0
     for piece in pieces:
         batch.append(piece)
         chars += len(piece.text) + 64  # an encoding takes memory even when its text is short

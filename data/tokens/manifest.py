@@ -24,7 +24,7 @@ class ListedShard(BaseModel):
     highest_id: int
 
 
-class Manifest(BaseModel):
+class TokenManifest(BaseModel):
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
     tokenizer: str
@@ -55,14 +55,16 @@ def name_of_set(shard: Path) -> str | None:
     return match["name"] if (match := _SHARD_NAME.fullmatch(shard.name)) else None
 
 
-def find_manifests(files: Sequence[Path]) -> dict[Path, Manifest]:
+def find_manifests(files: Sequence[Path]) -> dict[Path, TokenManifest]:
     """Those among `files`, and those that stand beside the shards among them."""
     sets = dict.fromkeys((file.parent, name) for file in files if (name := name_of_set(file)))
     paths = dict.fromkeys([*files, *(manifest_path(*each) for each in sets)])
     return {path: _read(path) for path in paths if is_manifest(path)}
 
 
-def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray], vocab_size: int, whole: bool) -> None:
+def check_listing(
+    path: Path, manifest: TokenManifest, shards: Sequence[StoredArray], vocab_size: int, whole: bool
+) -> None:
     """Refuse shards that are not as listed. Where the `whole` set was named, by its folder, none may be missing."""
     listed = {each.file: each for each in manifest.shards}
     name, folder = path.name.removesuffix(_ENDING), path.parent
@@ -80,11 +82,11 @@ def check_listing(path: Path, manifest: Manifest, shards: Sequence[StoredArray],
         )
 
 
-def _read(path: Path) -> Manifest:
+def _read(path: Path) -> TokenManifest:
     values = read_config(path)
     refuse_newer_format(path, values, FORMAT_VERSION)
     try:
-        return Manifest.model_validate(values)
+        return TokenManifest.model_validate(values)
     except ValidationError as error:
         field = error.errors()[0]["loc"][0]
         raise UserError(f'{path} is damaged at "{field}". Run `prepare --overwrite` again, or remove it.') from error

@@ -17,20 +17,20 @@ from shardtune.data.io.files import warn_of_mixed_splits
 from shardtune.data.storage.atomic import write_json, writing
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.documents import Document, read_documents, stream_documents, text_files
-from shardtune.data.tokens.encoding import Encoder
-from shardtune.data.tokens.manifest import ListedShard, Manifest, manifest_path, name_of_set
+from shardtune.data.tokens.encoding import DocumentEncoder
+from shardtune.data.tokens.manifest import ListedShard, TokenManifest, manifest_path, name_of_set
 from shardtune.data.tokens.writer import write_shards
 
 _HUB = re.compile(r"^hf:(//datasets/)?")
 
 
-def prepare_shards(settings: PrepareSettings) -> Manifest:
+def prepare_shards(settings: PrepareSettings) -> TokenManifest:
     folder, name = settings.output_dir, settings.name or name_of_data(settings.data[0])
     sources = [_documents(source, settings) for source in settings.data]
     if (old := _shards_of(folder, name)) and not settings.overwrite:
         raise UserError(f"{old[0]} exists already. Choose another --name or --output_dir, or add --overwrite.")
     tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
-    encoder = Encoder(tokenizer, settings.add_bos)
+    encoder = DocumentEncoder(tokenizer, settings.add_bos)
 
     with _draft(folder, name) as draft:
         documents = islice(chain(*sources), settings.max_documents)
@@ -38,7 +38,7 @@ def prepare_shards(settings: PrepareSettings) -> Manifest:
         if not shards:
             raise UserError(f"There is no text in {', '.join(settings.data)}.")
         val_shards = min(settings.val_shards, len(shards) - 1)
-        manifest = Manifest(
+        manifest = TokenManifest(
             tokenizer=settings.tokenizer,
             vocab_size=encoder.vocab_size,
             vocab_sha256=vocabulary_digest(tokenizer, encoder.vocab_size),
@@ -96,7 +96,7 @@ def _draft(folder: Path, name: str) -> Iterator[Path]:
                 shutil.rmtree(draft, ignore_errors=True)
 
 
-def _publish(draft: Path, written: list[ListedShard], manifest: Manifest, folder: Path, name: str) -> None:
+def _publish(draft: Path, written: list[ListedShard], manifest: TokenManifest, folder: Path, name: str) -> None:
     """The manifest comes before its shards, so that a run killed in between leaves a set that is seen to lack some."""
     for shard in written:
         with (draft / shard.file).open("rb") as file:

@@ -12,7 +12,7 @@ from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.storage.rows import StoredArray
 from shardtune.data.tokenizer import tokenizer_digest
 from shardtune.data.tokens.documents import holds_records, read_documents
-from shardtune.data.tokens.encoding import Encoder
+from shardtune.data.tokens.encoding import DocumentEncoder
 from shardtune.data.tokens.preparation import name_of_data
 from shardtune.data.tokens.shards import open_shard
 from shardtune.data.tokens.writer import write_shards
@@ -30,7 +30,7 @@ def tokenise_once(
     """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
 
     def build(folder: Path) -> dict[str, Any]:
-        encoder = Encoder(tokenizer, settings.add_bos)
+        encoder = DocumentEncoder(tokenizer, settings.add_bos)
         documents = (document for file in files for document in read_documents(file, settings.text_field))
         shards = write_shards(encoder.encode(documents), encoder.dtype, folder, SHARD_SIZE)
         if not shards:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.examples import Batch, Share
+from shardtune.data.examples import Batch, RankBatches
 from shardtune.data.order import shuffled
 from shardtune.data.storage.rows import Array, on_host
 from shardtune.data.tokens.shards import foreign_id
@@ -43,7 +43,7 @@ class Windows:
         starts = self._starts(np.array([number]))
         return list(map(int, self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()))
 
-    def share(self, epoch: int, positions: range, rank: int, world_size: int) -> Share:
+    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
         numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
         if self.seed is not None:  # order within a step means nothing to the update, and much to the disk
             numbers = np.sort(shuffled(numbers, len(self), self.seed, epoch))
@@ -52,8 +52,8 @@ class Windows:
         (ids, labels), mine = _inputs_and_labels(self._read(starts[rank::world_size])), targets[rank::world_size]
         most_rows = -(-len(starts) // world_size)
         cuts = (slice(first, first + self.batch_size) for first in range(0, most_rows, self.batch_size))
-        return Share(
-            batches=[_batch(ids[cut], labels[cut], int(mine[cut].sum())) for cut in cuts],
+        return RankBatches(
+            micro_batches=[_batch(ids[cut], labels[cut], int(mine[cut].sum())) for cut in cuts],
             supervised=int(targets.sum()),
             samples=len(starts),
             tokens=int(targets.sum()),

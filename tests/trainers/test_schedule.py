@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.trainers.schedule import Batching, Schedule
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 
 def settings(**values):
@@ -58,7 +58,7 @@ def test_the_learning_rate_warms_up_and_decays(shape, decay):
 
 
 def test_a_gain_under_the_threshold_uses_up_patience_and_is_still_the_best_model():
-    progress = Progress()
+    progress = TrainState()
     for loss in (1.0, 0.5, 0.46, 0.42):
         progress.count_step(applied=True)
         progress.count_evaluation(loss, threshold=0.1)

@@ -21,7 +21,7 @@ from shardtune.trainers.plan import Plan
 log = logging.getLogger(__name__)
 
 
-class Keeper:
+class Checkpointer:
     """All ranks call each method together. `state.progress` is the object that the loop keeps up to date."""
 
     def __init__(self, plan: Plan, engine: Engine, folder: RunFolder, state: RunState) -> None:
@@ -38,7 +38,7 @@ class Keeper:
         """Find out now what would otherwise end the run at a save."""
         if not self.ranks.is_main or not self.settings.save_checkpoints:
             return
-        stored = len(self.folder.shelf.steps())
+        stored = len(self.folder.checkpoints.steps())
         self._require_space(self.bytes + self.model_bytes - max(stored - 1, 0) * self.bytes)  # older ones give way
         if not stored and self._free() < 2 * self.bytes + self.model_bytes:
             log.warning(
@@ -53,13 +53,13 @@ class Keeper:
             self.save()
 
     def save(self) -> None:
-        step, shelf = self.state.progress.step, self.folder.shelf
+        step, checkpoints = self.state.progress.step, self.folder.checkpoints
         if step == self.saved_step or not self.settings.save_checkpoints:
             return
-        draft = shelf.draft(step)
+        draft = checkpoints.draft(step)
         if self.ranks.is_main:
             if self._free() < self.bytes:
-                shelf.keep_newest(1)
+                checkpoints.keep_newest(1)
             self._require_space(self.bytes)
         try:
             self._write(draft)
@@ -74,8 +74,8 @@ class Keeper:
             ) from error
         self.ranks.wait_for_all()
         if self.ranks.is_main:
-            log.info("Checkpoint: %s", shelf.publish(self.state))
-            shelf.keep_newest(self.settings.keep_checkpoints)
+            log.info("Checkpoint: %s", checkpoints.publish(self.state))
+            checkpoints.keep_newest(self.settings.keep_checkpoints)
         self.saved_step, self.saved_at = step, time.monotonic()
 
     def _write(self, draft: Path) -> None:
@@ -94,12 +94,12 @@ class Keeper:
 
     def _free(self) -> int:
         """On the checkpoints' own volume, which a link may have put elsewhere."""
-        self.folder.shelf.folder.mkdir(exist_ok=True)
-        return shutil.disk_usage(self.folder.shelf.folder).free
+        self.folder.checkpoints.path.mkdir(exist_ok=True)
+        return shutil.disk_usage(self.folder.checkpoints.path).free
 
     def _require_space(self, needed: int) -> None:
         if (free := self._free()) < needed:
             raise RunError(
-                f"{self.folder.shelf.folder} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} GiB. "
+                f"{self.folder.checkpoints.path} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} GiB. "
                 "Make room and run the same command again, or choose an --output_dir on a larger volume."
             )

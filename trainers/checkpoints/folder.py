@@ -49,22 +49,24 @@ class Checkpoint:
             raise UserError(f"The checkpoint {path} does not exist.")
         if _NAME.fullmatch(path.name) or any(path.glob("rank-*")):
             return cls.open(path)
-        if newest := Shelf(path / "checkpoints").newest() or Shelf(path).newest():
+        if newest := CheckpointFolder(path / "checkpoints").newest() or CheckpointFolder(path).newest():
             return newest
         raise UserError(f"{path} holds no whole checkpoint. Name a folder such as RUN/checkpoints/step-000100.")
 
 
 @dataclass(frozen=True)
-class Shelf:
-    folder: Path
+class CheckpointFolder:
+    """A run's checkpoints/."""
+
+    path: Path
 
     def steps(self) -> dict[int, Path]:
         """Oldest first."""
-        names = filter(None, (_NAME.fullmatch(path.name) for path in self.folder.glob("step-*")))
-        return dict(sorted((int(name[1]), self.folder / name[0]) for name in names))
+        names = filter(None, (_NAME.fullmatch(path.name) for path in self.path.glob("step-*")))
+        return dict(sorted((int(name[1]), self.path / name[0]) for name in names))
 
     def newest(self) -> Checkpoint | None:
-        for draft in sorted(self.folder.glob(".step-*.draft")):
+        for draft in sorted(self.path.glob(".step-*.draft")):
             log.warning("Skipped %s: its saving did not finish.", draft)
         for folder in reversed(self.steps().values()):
             try:
@@ -74,17 +76,17 @@ class Shelf:
         return None
 
     def draft(self, step: int) -> Path:
-        return self.folder / f".step-{step:06}.draft"
+        return self.path / f".step-{step:06}.draft"
 
     def publish(self, state: RunState) -> Path:
         """Give the draft its name. One rename does it, so a kill leaves all of a checkpoint or nothing."""
-        draft, folder = self.draft(state.progress.step), self.folder / f"step-{state.progress.step:06}"
+        draft, folder = self.draft(state.progress.step), self.path / f"step-{state.progress.step:06}"
         files = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*") if path.is_file()}
         state.model_copy(update={"files": files}).write(draft)
         with writing(folder):
             flush_to_disk(draft / STATE, draft)
             draft.rename(folder)
-            flush_to_disk(self.folder)
+            flush_to_disk(self.path)
         return folder
 
     def keep_newest(self, count: int) -> None:
@@ -93,13 +95,13 @@ class Shelf:
 
     def rewind(self, step: int) -> None:
         """Clear out drafts, and set aside what is later than `step`, so that it is never taken for this run's."""
-        for leftover in self.folder.glob(".step-*"):
+        for leftover in self.path.glob(".step-*"):
             shutil.rmtree(leftover, ignore_errors=True)
         for folder in (folder for later, folder in self.steps().items() if later > step):
             self.set_aside(folder)
 
     def set_aside(self, path: Path) -> None:
-        aside = self.folder / f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{path.name}"
+        aside = self.path / f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{path.name}"
         with writing(aside):
             shutil.move(path, aside)
         log.warning("%s is later than where the run goes on. It is now %s.", path, aside)

@@ -15,13 +15,13 @@ from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import LENGTH, RunState, model_digest
 from shardtune.trainers.plan import Plan, make_plan
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Start:
+class ResumePoint:
     folder: RunFolder
     checkpoint: Checkpoint | None
     is_named: bool
@@ -33,7 +33,7 @@ class Start:
     @classmethod
     def find(cls, settings: TrainSettings, folder: RunFolder, is_restart: bool) -> Self:
         """For one rank, which has claimed the folder. A restarted job goes on from what it saved itself."""
-        begun, has_checkpoints = folder.state(), bool(folder.shelf.steps())
+        begun, has_checkpoints = folder.state(), bool(folder.checkpoints.steps())
         if not begun and not has_checkpoints:
             folder.check_holds_nothing_else()
         has_trained = has_checkpoints or folder.has_steps()
@@ -41,11 +41,11 @@ class Start:
             raise UserError(f"{folder.path} holds a run, and --resume is never. Choose another --output_dir.")
         in_folder = begun if has_trained else None
         if settings.resume in ("auto", "never"):
-            return cls(folder, folder.shelf.newest(), False, in_folder, begun.origin if begun else "")
+            return cls(folder, folder.checkpoints.newest(), False, in_folder, begun.origin if begun else "")
         path = Path(settings.resume).expanduser().absolute()
         origin = json.dumps([str(path), *map(settings.given().get, sorted(LENGTH))])
         is_repeated = begun is not None and begun.origin == origin  # then it goes on from what it has saved since
-        checkpoint = (folder.shelf.newest() if is_repeated else None) or Checkpoint.named_by(path)
+        checkpoint = (folder.checkpoints.newest() if is_repeated else None) or Checkpoint.named_by(path)
         return cls(folder, checkpoint, True, in_folder, origin)
 
     @property
@@ -74,7 +74,7 @@ class Start:
             origin=self.origin,
             wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
             total_steps=plan.schedule.total_steps,
-            progress=replace(self.checkpoint.state.progress) if self.checkpoint else Progress(),
+            progress=replace(self.checkpoint.state.progress) if self.checkpoint else TrainState(),
         )
         if self.earlier is None:
             return state
@@ -91,7 +91,7 @@ class Start:
             )
         return state
 
-    def ended_at(self, state: RunState) -> Progress | None:
+    def ended_at(self, state: RunState) -> TrainState | None:
         """The progress of the folder's run, if it ended there and these settings leave nothing to do."""
         if self.in_folder is None or (self.is_named and state.progress.step != self.in_folder.progress.step):
             return None

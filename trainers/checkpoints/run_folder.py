@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from shardtune.configs.errors import UserError
 from shardtune.data.storage.atomic import link_folder, replacing_folder, write_json, writing
-from shardtune.trainers.checkpoints.folder import Checkpoint, Shelf
+from shardtune.trainers.checkpoints.folder import Checkpoint, CheckpointFolder
 from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 BEST = "best"
 """In a checkpoint, the run's model/ as it then was. The weights are hard links, so they seldom take room."""
@@ -60,8 +60,8 @@ class RunFolder:
         return self.path / "model"
 
     @property
-    def shelf(self) -> Shelf:
-        return Shelf(self.path / "checkpoints")
+    def checkpoints(self) -> CheckpointFolder:
+        return CheckpointFolder(self.path / "checkpoints")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -121,13 +121,13 @@ class RunFolder:
 
     def begin(self, state: RunState, engine_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         """Make the folder what it was at the checkpoint, or at the start."""
-        state.model_copy(update={"progress": Progress()}).write(self.path)
+        state.model_copy(update={"progress": TrainState()}).write(self.path)
         write_json(self.path / "config.json", state.settings)
         write_json(self.path / "deepspeed.json", engine_config)
-        if not checkpoint and self.shelf.steps():  # all are damaged, so these are all that is left of the run
+        if not checkpoint and self.checkpoints.steps():  # all are damaged, so these are all that is left of the run
             for path in filter(Path.exists, (self.model, self.metrics)):
-                self.shelf.set_aside(path)
-        self.shelf.rewind(state.progress.step)
+                self.checkpoints.set_aside(path)
+        self.checkpoints.rewind(state.progress.step)
         for log in self.logs:
             with writing(log):
                 log.write_bytes((checkpoint.folder / log.name).read_bytes() if checkpoint else b"")

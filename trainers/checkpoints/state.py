@@ -12,7 +12,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.files import reading
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.atomic import write_json
-from shardtune.trainers.train_state import Progress
+from shardtune.trainers.train_state import TrainState
 
 FORMAT_VERSION = 1
 STATE = "state.json"
@@ -47,7 +47,7 @@ class RunState(BaseModel):
     """What the latest --resume PATH asked for, so that the same command, given again, is known as such."""
     wandb_id: str
     total_steps: int
-    progress: Progress
+    progress: TrainState
     files: dict[str, int] = {}
     """In a checkpoint, the size of each of its other files."""
 

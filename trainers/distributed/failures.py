@@ -29,7 +29,7 @@ def lost_contact(error: BaseException) -> bool:
     return isinstance(error, dist.DistNetworkError) or (is_general and bool(_ECHO.search(str(error))))
 
 
-class Watch:
+class Watchdog:
     """A rank that waits in a collective cannot be interrupted, so a thread watches the job's store for bad news."""
 
     def __init__(self, store: Store, rank: int, has_other_nodes: bool) -> None:

@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from shardtune.configs.errors import UserError
-from shardtune.trainers.distributed.failures import Watch
+from shardtune.trainers.distributed.failures import Watchdog
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ class Ranks:
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.world_size, timeout=_START_UP_LIMIT
         )
-        with Watch(store, self.rank, self.world_size > self.local_size).watching():
+        with Watchdog(store, self.rank, self.world_size > self.local_size).watching():
             yield
         # DeepSpeed remembers its groups, so a later run in this process needs this one. After a failure it is never
         # closed, as that could wait for a rank that has gone.

@@ -19,7 +19,7 @@ _PROCESS_BYTES = GIB // 2
 """Of host memory, for Python and the libraries."""
 _GPUS_PER_NODE = 8
 
-# The rates that the time rests on. They are round figures of what is usual, and a cluster's own may be far off.
+# The rates that the time rests on. They are round numbers of what is usual, and a cluster's own may be far off.
 _SHARE_OF_PEAK = {"gpu": 0.35, "cpu": 0.5}
 _SHARE_OF_LINK = 0.6
 _NETWORK_BYTES_PER_SECOND = 200e9
@@ -134,7 +134,7 @@ class Estimate:
             return self
         return self.but(batch_size=math.ceil(self.work.rows / count))
 
-    def figures(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         return {
             "parameters": self.model.parameters,
             "trained_parameters": self.model.trained,

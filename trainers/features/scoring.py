@@ -1,4 +1,4 @@
-"""The loss of a feature model, and the figures that validation reports."""
+"""The loss of a feature model, and the metrics that validation reports."""
 
 from collections.abc import Mapping
 from typing import Self
@@ -79,12 +79,12 @@ class Scored(nn.Module):
 
 def scores(target: Target, sums: Mapping[str, Tensor], rows: int) -> dict[str, float]:
     """Means over classes leave out those that neither occur nor are predicted."""
-    figures = {"loss": sums["loss"].item() / rows}
+    metrics = {"loss": sums["loss"].item() / rows}
     if target.objective == "regression":
-        return figures | {"rmse": (sums["squared"].item() / rows) ** 0.5, "mae": sums["absolute"].item() / rows}
+        return metrics | {"rmse": (sums["squared"].item() / rows) ** 0.5, "mae": sums["absolute"].item() / rows}
     hits, both = sums["hits"], sums["actual"] + sums["predicted"]
-    figures["accuracy"] = (hits.sum() / sums["actual"].sum()).item()
+    metrics["accuracy"] = (hits.sum() / sums["actual"].sum()).item()
     if target.objective == "classes":
-        return figures | {"macro_f1": (2 * hits / both).nanmean().item()}
+        return metrics | {"macro_f1": (2 * hits / both).nanmean().item()}
     foreground = torch.tensor([value != 0 for value in target.values], device=hits.device)
-    return figures | {"iou": (hits / (both - hits))[foreground].nanmean().nan_to_num(1.0).item()}
+    return metrics | {"iou": (hits / (both - hits))[foreground].nanmean().nan_to_num(1.0).item()}

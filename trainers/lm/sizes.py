@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import Share
+from shardtune.data.examples import RankBatches
 from shardtune.trainers.distributed.weights import count_parameters, decoder_layers, expert_blocks
 from shardtune.trainers.estimate.memory import Footprint, bytes_of
 from shardtune.trainers.lm import loss
@@ -49,11 +49,13 @@ class Sizes:
             head_gradient_bytes=4 * config.vocab_size * config.hidden_size * sums_head_apart,
         )
 
-    def flops(self, share: Share) -> float:
+    def flops(self, batches: RankBatches) -> float:
         passes = 2 if self.settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
         config = self.config
-        in_weights = self._active_parameters * share.tokens + config.vocab_size * config.hidden_size * share.supervised
-        in_attention = 2 * self._attention_widths[0] * config.num_hidden_layers * share.attended
+        in_weights = (
+            self._active_parameters * batches.tokens + config.vocab_size * config.hidden_size * batches.supervised
+        )
+        in_attention = 2 * self._attention_widths[0] * config.num_hidden_layers * batches.attended
         return float(2 * (passes * in_weights + 3 * in_attention))
 
     @cached_property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import Examples, Share
+from shardtune.data.examples import Examples, RankBatches
 from shardtune.data.storage.load_modes import Mode
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.estimate.memory import Footprint
@@ -51,7 +51,7 @@ class Task(ABC):
 
     @abstractmethod
     def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
-        """What was made of the data, as figures and as lines for people."""
+        """What was made of the data, as JSON values and as lines for people."""
 
     @abstractmethod
     def footprint(self) -> Footprint:
@@ -90,7 +90,7 @@ class Task(ABC):
         """Put the data where --load_mode says, if it fits. Called on all ranks, after `check_model`."""
 
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
-        """The validation figures, from the module's sums over all examples."""
+        """The validation metrics, from the module's sums over all examples."""
         return {"loss": sums["loss"].item() / supervised}
 
     def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
@@ -98,7 +98,7 @@ class Task(ABC):
         return []
 
     @abstractmethod
-    def flops(self, share: Share) -> float:
+    def flops(self, batches: RankBatches) -> float:
         """The arithmetic that a step's forward and backward passes need, on all ranks together."""
 
     @abstractmethod

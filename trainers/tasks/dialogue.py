@@ -74,8 +74,8 @@ class DialogueTask(LanguageTask):
         counts, train, val = self.counts, len(self.train), len(self.val or ())
         expansion = (train + val) / counts.items
         tokens, computed = len(self.train.samples.ids), self._tokens_computed(world_size)
-        figures = counts.model_dump(include={"items", "conversations", "items_without_target", "dropped", "truncated"})
-        figures |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
+        facts = counts.model_dump(include={"items", "conversations", "items_without_target", "dropped", "truncated"})
+        facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
         lines = [
             f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} samples "
             f"({self.settings.extractor}, expansion x{expansion:.2f}): {train:,} train, {val:,} validation",
@@ -83,7 +83,7 @@ class DialogueTask(LanguageTask):
             f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > _SAMPLES_TO_MEASURE)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
-        return figures, [*lines, *self._notes()]
+        return facts, [*lines, *self._notes()]
 
     def _notes(self) -> Iterator[str]:
         """Where the data is not used as its owner may expect."""

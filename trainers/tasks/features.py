@@ -14,7 +14,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import Share
+from shardtune.data.examples import RankBatches
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
 from shardtune.data.features.shards import differing_columns, holds_shards
@@ -174,7 +174,7 @@ class FeaturesTask(Task):
     def _try_out(self, scored: Scored) -> None:
         """One forward pass, which finds a model that does not fit the data, and measures what a row costs."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        [batch, *_] = self.train.share(1, range(min(2, len(self.train))), 0, 1).batches
+        [batch, *_] = self.train.rank_batches(1, range(min(2, len(self.train))), 0, 1).micro_batches
         tensors = {name: torch.as_tensor(array, device=device) for name, array in batch.items()}
         scored.to(device).model.eval()
         saved: dict[int, int] = {}
@@ -221,8 +221,8 @@ class FeaturesTask(Task):
     def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
         return scores(self.config.target, sums, supervised)
 
-    def flops(self, share: Share) -> float:
-        return float(self._flops_per_row * share.samples)
+    def flops(self, batches: RankBatches) -> float:
+        return float(self._flops_per_row * batches.samples)
 
     def describe_model(self, folder: Path) -> None:
         write_json(folder / CONFIG, self.config.model_dump())

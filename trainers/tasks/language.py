@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
-from shardtune.data.examples import Batch, Share
+from shardtune.data.examples import Batch, RankBatches
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
@@ -108,8 +108,8 @@ class LanguageTask(Task):
     def footprint(self) -> Footprint:
         return self.sizes.footprint()
 
-    def flops(self, share: Share) -> float:
-        return self.sizes.flops(share)
+    def flops(self, batches: RankBatches) -> float:
+        return self.sizes.flops(batches)
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -96,7 +96,7 @@ class TokensTask(LanguageTask):
 
     def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
         train, val, rule = self.corpus.train, self.corpus.val, self.corpus.rule
-        figures = {
+        facts = {
             "train_tokens": len(train),
             "val_tokens": len(val or ()),
             "val_rule": rule,
@@ -117,7 +117,7 @@ class TokensTask(LanguageTask):
                 lines.append("Hint: more is held out than is trained on. Prepare the data with a smaller --shard_size.")
         if empty := self.corpus.dropped.get("empty"):
             lines.append(f"Dropped: {empty:,} empty documents.")
-        return figures, lines
+        return facts, lines
 
     def previews(self) -> Iterator[dict[str, Any]]:
         for split, windows in (("train", self.train), ("val", self.val)):
@@ -137,7 +137,7 @@ class TokensTask(LanguageTask):
     def probe_batches(self, ranks: Ranks) -> list[Batch]:
         """Those of a full step. An epoch's short last one runs as plain code, which is quicker than compiling."""
         windows = min(len(self.train), self.settings.total_batch_size // self.settings.max_length)
-        own = self.train.share(1, range(windows), ranks.rank, ranks.world_size).batches
+        own = self.train.rank_batches(1, range(windows), ranks.rank, ranks.world_size).micro_batches
         counts = set[int]().union(*ranks.gather({len(batch["ids"]) for batch in own if len(batch["labels"])}))
         rng = np.random.default_rng(0)
         return [{"ids": rng.integers(self.vocab_size, size=(rows, self.train.length))} for rows in sorted(counts)[::-1]]

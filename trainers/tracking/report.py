@@ -71,7 +71,7 @@ def _lines(path: Path) -> list[dict[str, Any]]:
 
 
 def _chart(rows: list[dict[str, Any]], names: Sequence[str], best_step: int | None) -> str | None:
-    """An SVG image as a data address, or None if the run has no such figures."""
+    """An SVG image as a data address, or None if the run has no such metrics."""
     from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import MaxNLocator
 

@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, the console and wandb."""
+"""Where a run's metrics go: metrics.jsonl, the console and wandb."""
 
 import json
 import logging
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 class Tracker:
     """Keeps nothing. All ranks but the main one have this."""
 
-    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
-        """One step's figures."""
+    def record(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        """One step's metrics."""
 
     def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
         """Prompts, each with what the model made of it."""
@@ -42,21 +42,21 @@ class MainTracker(Tracker):
         self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
         write_json(folder.paths, asdict(paths))
         self.wandb = WandbRun(
-            plan.settings, {"plan": plan.figures(), "paths": asdict(paths)}, folder.path, state.wandb_id
+            plan.settings, {"plan": plan.as_json(), "paths": asdict(paths)}, folder.path, state.wandb_id
         )
         recorded = state.progress.step - bool(state.progress.unrecorded)
         self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
 
-    def record(self, step: int, epoch: int, figures: Mapping[str, float]) -> None:
-        row = {"step": step, "epoch": epoch, **figures}
+    def record(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
+        row = {"step": step, "epoch": epoch, **metrics}
         as_json = {name: value if math.isfinite(value) else None for name, value in row.items()}
         _append(self.folder.metrics, as_json)
         self.wandb.log(row)
 
-        if "train/loss" in figures:
-            self.bar.set_postfix_str(f"loss {figures['train/loss']:.3f}", refresh=False)
+        if "train/loss" in metrics:
+            self.bar.set_postfix_str(f"loss {metrics['train/loss']:.3f}", refresh=False)
             self.bar.update()
-        if scores := [f"{name} {value:.4f}" for name, value in figures.items() if name.startswith("val/")]:
+        if scores := [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("val/")]:
             log.info("step %d: %s", step, ", ".join(scores))
 
     def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:

@@ -31,14 +31,14 @@ class WandbRun:
         try:
             self.run = self._open()
         except Exception as error:
-            log.warning("wandb cannot start (%s). The figures are in metrics.jsonl.", first_line(error))
+            log.warning("wandb cannot start (%s). The metrics are in metrics.jsonl.", first_line(error))
 
     def log(self, row: Mapping[str, Any]) -> None:
         try:
             if self.run:
                 self.run.log(dict(row))
         except Exception as error:
-            log.warning("wandb has failed (%s). The figures are in metrics.jsonl.", first_line(error))
+            log.warning("wandb has failed (%s). The metrics are in metrics.jsonl.", first_line(error))
             self.run = None
 
     def log_table(self, step: int, generations: Sequence[tuple[str, str]]) -> None:

@@ -17,7 +17,7 @@ _CHARS_AT_ONCE = 1 << 19  # a tokenizer needs about a hundred bytes for each
 _CHANGING_PIECES = 4  # the last message and the generation prompt
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", frame: str) -> None:
         """`frame` is a rendered conversation, which shows the tokens that the template puts around turns."""
         self.tokenizer = tokenizer

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.data.dialogue.items import Role, ToolCall, Turn
-from shardtune.data.dialogue.render.encoding import CUT, Encoder
+from shardtune.data.dialogue.render.encoding import CUT, PromptEncoder
 from shardtune.data.dialogue.render.tools import CALL_SHAPES, CallShape, tools_as_text, turn_as_text
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class ChatTemplate:
         system = [Turn("system", "Hello.")] if self.has_system_role else []
         frame = self._render([*system, _HELLO, Turn("assistant", "Hello."), _HELLO], generation_prompt=True)
         calls = self._attempt([_HELLO, _CALL, _RESULT], _TOOLS) if self.call_shape else ""
-        self.encoder = Encoder(tokenizer, frame + self.closing + calls)
+        self.encoder = PromptEncoder(tokenizer, frame + self.closing + calls)
         self.shield = self.encoder.shield
 
     def prompt(self, system: str, turns: Sequence[Turn], tools: str = "", prefix: str = "") -> str:

@@ -84,9 +84,11 @@ def test_ranks_take_disjoint_parts_of_one_order_in_equally_many_batches(packing,
     steps = [range(start, min(start + 5, len(stored))) for start in range(0, len(stored), 5)]
 
     def terms(epoch, step, ranks):
-        shares = [examples.share(epoch, step, rank, ranks) for rank in range(ranks)]
-        found = sum((terms_of_batch(batch) for share in shares for batch in share.batches), Counter())
-        assert {(len(share.batches), share.supervised) for share in shares} == {(len(shares[0].batches), found.total())}
+        shares = [examples.rank_batches(epoch, step, rank, ranks) for rank in range(ranks)]
+        found = sum((terms_of_batch(batch) for share in shares for batch in share.micro_batches), Counter())
+        assert {(len(share.micro_batches), share.supervised) for share in shares} == {
+            (len(shares[0].micro_batches), found.total())
+        }
         return found
 
     first = [terms(1, step, 1) for step in steps]

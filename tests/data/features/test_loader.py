@@ -88,7 +88,7 @@ def shards(tmp_path_factory):
 def step(shards, positions, world_size=1, batch_size=64, epoch=1, augment=jitter):
     """Each real row's label -> its features, and each rank's batches."""
     examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), batch_size, 3, 42, augment)
-    ranks = [examples.share(epoch, positions, rank, world_size).batches for rank in range(world_size)]
+    ranks = [examples.rank_batches(epoch, positions, rank, world_size).micro_batches for rank in range(world_size)]
     real = [{name: array[it["real_rows"]] for name, array in it.items()} for batches in ranks for it in batches]
     return sorted(row for it in real for row in zip(it["labels"], it["features"].tolist(), strict=True)), ranks
 

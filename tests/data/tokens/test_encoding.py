@@ -9,7 +9,7 @@ from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from shardtune.configs.errors import UserError
 from shardtune.data.tokens import encoding
-from shardtune.data.tokens.encoding import Encoder
+from shardtune.data.tokens.encoding import DocumentEncoder
 from tests.support import tiny
 from tests.support.shards import prose
 
@@ -27,7 +27,7 @@ def tokenizer_of(kind):
 
 
 def encode(tokenizer, *documents, **options):
-    return [token for run in Encoder(tokenizer, **options).encode(documents) for token in run.tolist()]
+    return [token for run in DocumentEncoder(tokenizer, **options).encode(documents) for token in run.tolist()]
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "sentencepiece", "in_python"])
@@ -64,7 +64,7 @@ def test_a_start_token_is_added_only_when_asked_for():
     plain = encode(tokenizer, ["the tide"])
     assert encode(tokenizer, ["the tide"], ["the tide"], add_bos=True) == [tokenizer.bos_token_id, *plain] * 2
     with pytest.raises(UserError, match="--add_bos"):
-        Encoder(tokenizer_of("sentencepiece"), add_bos=True)
+        DocumentEncoder(tokenizer_of("sentencepiece"), add_bos=True)
 
 
 def test_half_an_emoji_becomes_the_replacement_character():
@@ -74,5 +74,5 @@ def test_half_an_emoji_becomes_the_replacement_character():
 def test_reading_stays_a_few_batches_ahead_of_writing(monkeypatch):
     monkeypatch.setattr(encoding, "_BATCH_CHARS", 1000)
     documents = iter([[prose(100)]] * 1000)
-    next(Encoder(tiny.tokenizer()).encode(documents))
+    next(DocumentEncoder(tiny.tokenizer()).encode(documents))
     assert len(list(documents)) > 980

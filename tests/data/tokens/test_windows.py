@@ -26,14 +26,14 @@ def counting(sizes, folder="shards"):
 
 def targets_of(share):
     """Each must follow the token that it is predicted from."""
-    for batch in share.batches:
+    for batch in share.micro_batches:
         before = batch["ids"].flatten()[batch.get("loss_at", slice(None))]
         assert (before + 1).tolist() == batch["labels"].tolist()
-    return [target for batch in share.batches for target in batch["labels"].tolist()]
+    return [target for batch in share.micro_batches for target in batch["labels"].tolist()]
 
 
 def epoch_order(windows, epoch):
-    return [targets_of(windows.share(epoch, range(at, at + 1), 0, 1))[0] for at in range(len(windows))]
+    return [targets_of(windows.rank_batches(epoch, range(at, at + 1), 0, 1))[0] for at in range(len(windows))]
 
 
 @given(
@@ -49,11 +49,13 @@ def test_each_token_is_a_target_once_and_ranks_stay_in_step(sizes, length, per_s
         windows, seen = Windows(counting(sizes, folder), length, batch_size, 1000, seed), []
         for start in range(0, len(windows), per_step):
             positions = range(len(windows))[start : start + per_step]
-            shares = [windows.share(1, positions, rank, world_size) for rank in range(world_size)]
+            shares = [windows.rank_batches(1, positions, rank, world_size) for rank in range(world_size)]
             step = sorted(target for share in shares for target in targets_of(share))
-            assert step == sorted(targets_of(windows.share(1, positions, 0, 1)))
-            assert {(len(share.batches), share.supervised) for share in shares} == {(len(shares[0].batches), len(step))}
-            assert all(len(batch["ids"]) <= batch_size for share in shares for batch in share.batches)
+            assert step == sorted(targets_of(windows.rank_batches(1, positions, 0, 1)))
+            assert {(len(share.micro_batches), share.supervised) for share in shares} == {
+                (len(shares[0].micro_batches), len(step))
+            }
+            assert all(len(batch["ids"]) <= batch_size for share in shares for batch in share.micro_batches)
             seen += step
     assert sorted(seen) == list(range(1, sum(sizes)))
     assert seed is not None or seen == sorted(seen)
@@ -70,22 +72,22 @@ def test_the_order_follows_from_seed_and_epoch_and_mixes_the_shards():
 def test_a_limit_takes_the_same_windows_each_time_from_all_of_the_stream():
     windows = Windows(counting([400]), 4, 1, 1000, limit=4)
     assert epoch_order(windows, 1) == epoch_order(windows, 2) == [1, 101, 201, 301]
-    assert windows.targets == windows.share(1, range(4), 0, 1).supervised == 16
+    assert windows.targets == windows.rank_batches(1, range(4), 0, 1).supervised == 16
 
 
 @pytest.mark.parametrize("held", [np.arange(39, dtype=np.uint16), torch.arange(39, dtype=torch.int16)], ids=type)
 def test_tokens_held_in_memory_or_on_a_device_give_the_same_batches(held):
     windows = Windows(counting([20, 19]), 4, 3, 1000, seed=0)
-    from_disk = [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)]
+    from_disk = [targets_of(windows.rank_batches(1, range(10), rank, 3)) for rank in range(3)]
     windows.stream.tokens.hold(held)
     shutil.rmtree("shards")
-    assert [targets_of(windows.share(1, range(10), rank, 3)) for rank in range(3)] == from_disk
-    assert targets_of(windows.share(1, range(1), 1, 2)) == []
+    assert [targets_of(windows.rank_batches(1, range(10), rank, 3)) for rank in range(3)] == from_disk
+    assert targets_of(windows.rank_batches(1, range(1), 1, 2)) == []
 
 
 def test_a_foreign_id_that_turns_up_in_a_batch_names_its_shard():
     with pytest.raises(UserError, match=r"part_1\.npy holds the id 10,"):
-        Windows(counting([10, 10]), 16, 1, vocab_size=10).share(1, range(1), 0, 1)
+        Windows(counting([10, 10]), 16, 1, vocab_size=10).rank_batches(1, range(1), 0, 1)
 
 
 @pytest.mark.parametrize("spoil", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["removed", "emptied"])
@@ -93,10 +95,10 @@ def test_a_foreign_id_that_turns_up_in_a_batch_names_its_shard():
 def test_a_shard_that_is_lost_in_mid_run_is_named(spoil, mapped, monkeypatch):
     monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", mapped)
     windows = Windows(counting([10, 10]), 4, 1, 1000)
-    windows.share(1, range(5), 0, 1)
+    windows.rank_batches(1, range(5), 0, 1)
     spoil(Path("shards/part_1.npy"))
     with pytest.raises(RunError, match=r"part_1\.npy"):
-        windows.share(2, range(5), 0, 1)
+        windows.rank_batches(2, range(5), 0, 1)
 
 
 def test_neither_memory_nor_open_files_grow_with_the_corpus(monkeypatch):
@@ -105,7 +107,7 @@ def test_neither_memory_nor_open_files_grow_with_the_corpus(monkeypatch):
     open_files = len(list(Path("/dev/fd").iterdir()))
     tracemalloc.start()
     windows = Windows(Stream.of([open_shard(Path("part.bin"))] * 5000), 16, 8, 1000, seed=0)
-    share = windows.share(3, range(len(windows) - 300, len(windows)), 0, 1)
+    share = windows.rank_batches(3, range(len(windows) - 300, len(windows)), 0, 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (len(windows.stream), share.supervised) == (5_000_000_000, 300 * 16)
@@ -115,7 +117,7 @@ def test_neither_memory_nor_open_files_grow_with_the_corpus(monkeypatch):
 
 def test_more_shards_than_can_stay_mapped_give_the_same_windows_unmapped(monkeypatch):
     windows = Windows(counting([7, 1, 2, 30, 9, 12]), 4, 3, 1000, seed=0)
-    mapped = epoch_order(windows, 1), targets_of(windows.share(1, range(15), 0, 1))
+    mapped = epoch_order(windows, 1), targets_of(windows.rank_batches(1, range(15), 0, 1))
     monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", 2)
     monkeypatch.setattr(Stream, "_ids", None)
-    assert (epoch_order(windows, 1), targets_of(windows.share(1, range(15), 0, 1))) == mapped
+    assert (epoch_order(windows, 1), targets_of(windows.rank_batches(1, range(15), 0, 1))) == mapped

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardtune.trainers.checkpoints.folder import Shelf
+from shardtune.trainers.checkpoints.folder import CheckpointFolder
 from tests.support.jobs import Job, train
 from tests.support.mishaps import before_step, die, fail, signal_self, stall
 from tests.support.reference import small_buckets
@@ -29,7 +29,7 @@ def failed(setup, ranks=2, **flags):
 
 
 def newest_step(job):
-    return Shelf(job.folder / "checkpoints").newest().state.progress.step
+    return CheckpointFolder(job.folder / "checkpoints").newest().state.progress.step
 
 
 def test_a_rank_that_raises_ends_the_others_with_its_cause(models):
@@ -171,4 +171,4 @@ def test_a_folder_that_the_nodes_do_not_share_is_found_at_start_up(models):
 
 def test_checkpoints_are_also_saved_by_the_clock(models):
     run = train(2, **flags_of("dialogue", models), max_steps=3, checkpoint_minutes=1e-6, keep_checkpoints=9)
-    assert list(Shelf(run.folder / "checkpoints").steps()) == [1, 2, 3]
+    assert list(CheckpointFolder(run.folder / "checkpoints").steps()) == [1, 2, 3]

@@ -34,7 +34,7 @@ def plain_curve(build, flags, loss_of):
     steps = []
     for epoch in (1, 2):
         for start in range(0, len(examples), 12):
-            [batch] = examples.share(epoch, range(len(examples))[start : start + 12], 0, 1).batches
+            [batch] = examples.rank_batches(epoch, range(len(examples))[start : start + 12], 0, 1).micro_batches
             real = np.flatnonzero(batch.pop("real_rows"))
             steps.append([{name: torch.tensor(array[row : row + 1]) for name, array in batch.items()} for row in real])
     torch.manual_seed(42)

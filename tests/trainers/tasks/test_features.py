@@ -24,7 +24,7 @@ def task_of(**flags):
 
 
 def labels_of(examples):
-    [batch] = examples.share(1, range(len(examples)), 0, 1).batches
+    [batch] = examples.rank_batches(1, range(len(examples)), 0, 1).micro_batches
     return batch["labels"].tolist()
 
 
@@ -51,7 +51,7 @@ def test_the_defaults_are_those_for_features(shardtune):
 def test_the_objective_is_told_from_the_labels(labels, asked, objective, output_shape, model):
     task = task_of(data=shard(ROWS, labels), objective=asked, model=model, standardize=True)
     assert (task.config.target.objective, task.config.target.output_shape) == (objective, output_shape)
-    [batch] = task.train.share(1, range(5), 0, 1).batches
+    [batch] = task.train.rank_batches(1, range(5), 0, 1).micro_batches
     assert task.load_model(torch.float32)(**{name: torch.as_tensor(it) for name, it in batch.items()})["loss"] > 0
 
 
