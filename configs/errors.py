@@ -1,4 +1,4 @@
-"""Failures that are explained in one message, with no traceback."""
+"""Failures that are explained in one message, with no traceback, and the wording of such messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -26,3 +26,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """What a library's exception says, without the pages of advice that may follow."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def in_units(size: int) -> str:
+    power = min(max(size.bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} bytes"

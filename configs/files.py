@@ -1,74 +1,18 @@
-"""Users' text files and config files."""
+"""Config files, as people write them."""
 
-import gzip
-import io
 import json
 import re
 import tomllib
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import yaml
 
 from shardtune.configs.errors import UserError
-
-FENCE = re.compile(r"^```\w*$", re.MULTILINE)
-"""Markdown's, around text that was copied from a chat window or a page."""
+from shardtune.configs.text import FENCE, read_text
 
 _TOML_LINE = re.compile(r"""\[+[\w. -]+\]+\s*(#|$)|[\w.'" -]+=""")
-_GZIP = b"\x1f\x8b"
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zX": "compressed with xz. Unpack it, or use gzip",
-}
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn a failure to read `path` into a message that names it."""
-    try:
-        yield
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise UserError(f"{path} is damaged or cut off ({error}). Copy or compress it again.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """Open UTF-8, UTF-16 or UTF-32 text, gzipped or not, with or without a byte-order mark, with any line ends.
-
-    Other encodings cannot be told from each other by their bytes, so they are refused and not guessed.
-    """
-    with reading(path), path.open("rb") as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(_GZIP) else raw
-        start = file.peek(4)[:4]
-        if start in _NOT_TEXT:
-            raise UserError(f"{path} is not text: it is {_NOT_TEXT[start]}.")
-        with io.TextIOWrapper(file, json.detect_encoding(start)) as text:
-            try:
-                yield text
-            except UnicodeDecodeError as error:
-                raise UserError(
-                    f"{path}, line {_first_undecodable_line(text)}: not {error.encoding.upper()} text. Save the file "
-                    "as UTF-8: in Excel as CSV UTF-8, or with `iconv -f ITS_ENCODING -t UTF-8`."
-                ) from error
-
-
-def _first_undecodable_line(text: io.TextIOWrapper) -> int:
-    text.seek(0)
-    text.reconfigure(errors="replace")
-    return next((number for number, line in enumerate(text, start=1) if "\ufffd" in line), 1)
-
-
-def read_text(path: Path) -> str:
-    with open_text(path) as file:
-        return file.read()
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -122,10 +66,3 @@ def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{key} is set twice, to {values[key]} and to {value}. Keep one.")
         values[key] = value
     return values
-
-
-def refuse_newer_format(path: Path, stored: dict[str, Any], known: int) -> None:
-    if isinstance(version := stored.get("format_version"), int) and version > known:
-        raise UserError(
-            f"{path} has format {version}, from a newer shardtune; this one reads up to {known}. Upgrade shardtune."
-        )

@@ -1,7 +1,6 @@
 """The order of examples: a pure function of seed, epoch and position.
 
-It is a small cipher and not a stored permutation, so any stretch of any epoch costs only its own length, and no
-upgrade of a random number generator can change the order under a run.
+No upgrade of a library can change these orders. Stored runs resume by them, so neither may ever change.
 """
 
 import hashlib
@@ -13,7 +12,10 @@ _ROUNDS = 8
 
 
 def shuffled(positions: ArrayLike, size: int, *key: int | str) -> NDArray[np.int64]:
-    """The entries at `positions` of the permutation of range(size) that `key`, such as seed and epoch, picks."""
+    """The entries at `positions` of the permutation of range(size) that `key`, such as seed and epoch, picks.
+
+    It is a small cipher and not a stored permutation, so any stretch of any epoch costs only its own length.
+    """
     digest = hashlib.shake_128("/".join(map(str, key)).encode()).digest(8 * _ROUNDS)
     round_keys = np.frombuffer(digest, "<u8")
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
@@ -26,6 +28,14 @@ def shuffled(positions: ArrayLike, size: int, *key: int | str) -> NDArray[np.int
         values[pending] = _feistel(values[pending], half_bits, round_keys)
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
+
+
+def permutation(size: int, *key: int) -> NDArray[np.int64]:
+    """A whole permutation, faster than `shuffled` gives one. numpy promises never to change PCG64's raw bits."""
+    low_bits = np.uint64((1 << size.bit_length()) - 1)
+    keys = np.random.PCG64(list(key)).random_raw(size) & ~low_bits | np.arange(size, dtype=np.uint64)
+    keys.sort()
+    return (keys & low_bits).view(np.int64)
 
 
 def _feistel(values: NDArray[np.uint64], half_bits: int, round_keys: NDArray[np.uint64]) -> NDArray[np.uint64]:

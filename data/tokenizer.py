@@ -6,12 +6,15 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from shardtune.configs.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+Tokenizer: TypeAlias = "PreTrainedTokenizerBase"
+"""Only a name, as transformers is slow to import."""
 
 _TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
 
@@ -31,7 +34,7 @@ def loading(what: str, name: str) -> Iterator[None]:
         raise UserError(f"Cannot load the {what} {name}. {mend}") from error
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTokenizerBase":
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     from transformers import AutoTokenizer
 
     missing = UserError(f"{name} has no tokenizer files. Save a tokenizer there, or name one with --tokenizer.")
@@ -44,14 +47,14 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> "PreTrainedTok
     return tokenizer
 
 
-def tokenizer_digest(tokenizer: "PreTrainedTokenizerBase") -> str:
+def tokenizer_digest(tokenizer: Tokenizer) -> str:
     """Equal for tokenizers that give equal ids, wherever they were loaded from."""
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
     return hashlib.sha256(f"{rules}{tokenizer.bos_token}{tokenizer.eos_token}".encode()).hexdigest()
 
 
-def vocabulary_digest(tokenizer: "PreTrainedTokenizerBase", size: int) -> str:
+def vocabulary_digest(tokenizer: Tokenizer, size: int) -> str:
     """What the ids below `size` stand for. Tokens added later leave it as it is, and so do library upgrades."""
     tokens = sorted((number, token) for token, number in tokenizer.get_vocab().items() if number < size)
     return hashlib.sha256(json.dumps(tokens).encode()).hexdigest()

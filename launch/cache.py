@@ -33,7 +33,7 @@ def cache(settings: CacheCommandSettings) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     names_action = bool(words) and not words[0].startswith("-")
-    run_command(cache, CacheCommandSettings, ["--action"] * names_action + words)
+    run_command("cache", CacheCommandSettings, cache, ["--action"] * names_action + words)
 
 
 if __name__ == "__main__":

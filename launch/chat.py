@@ -1,14 +1,14 @@
 """python launch/chat.py --model RUN/model"""
 
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 
 from shardtune.configs.chat import ChatSettings
-from shardtune.launch.console import printable, run_command
+from shardtune.launch.console import command, printable
 
 
-def chat(settings: ChatSettings) -> None:
+@command("chat", ChatSettings)
+def main(settings: ChatSettings) -> None:
     """Talk to a model, with the prompt style and profile that it was trained on. Each line is one message."""
     from shardtune.trainers.lm.chat import Conversation
 
@@ -23,10 +23,6 @@ def chat(settings: ChatSettings) -> None:
             elif line or on_terminal:
                 speaker = f"{conversation.name or 'model'}: " * on_terminal
                 print(printable(speaker + conversation.reply_to(line)), flush=True)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(chat, ChatSettings, argv)
 
 
 if __name__ == "__main__":

@@ -3,15 +3,15 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from shardtune.configs.check import CheckSettings
 from shardtune.configs.errors import RunError
-from shardtune.launch.console import printable, run_command
+from shardtune.launch.console import command, printable
 
 
-def check(settings: CheckSettings) -> None:
+@command("check", CheckSettings)
+def main(settings: CheckSettings) -> None:
     """Prove that this machine can train, on tiny models and with no network. Start it as you would start train."""
     from shardtune.trainers.check.supervisor import Supervisor
 
@@ -26,10 +26,6 @@ def check(settings: CheckSettings) -> None:
             print(json.dumps({"checks": [asdict(result) for result in results]}), flush=True)
     if failed := [result.name for result in results if not result.passed]:
         raise RunError(f"{len(failed)} of {len(results)} checks failed: {', '.join(failed)}.")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(check, CheckSettings, argv)
 
 
 if __name__ == "__main__":

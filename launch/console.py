@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -29,12 +30,16 @@ _QUIET = {
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
-def run_command(work: Callable[[S], None], kind: type[S], argv: Sequence[str] | None, name: str = "") -> None:
-    """Parse the command line into `kind` and do the `work`, whose name and docstring are the command's."""
+def command(name: str, kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
+    """Turns a function of settings into one of the command line. Its docstring is the command's help."""
+    return lambda work: partial(run_command, name, kind, work)
+
+
+def run_command(name: str, kind: type[S], work: Callable[[S], None], argv: Sequence[str] | None = None) -> None:
     verbose = False
     try:
         _set_up_logging()
-        settings = parse_flags(kind, name or work.__name__, str(work.__doc__), argv)
+        settings = parse_flags(kind, name, str(work.__doc__), argv)
         verbose = settings.verbose
         if not verbose:
             _quiet_libraries()

@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Sequence
 
 from shardtune.configs.train import EvalSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def evaluate(settings: EvalSettings) -> None:
+@command("eval", EvalSettings)
+def main(settings: EvalSettings) -> None:
     """Score a model or an adapter on data, alone or under torchrun. Takes train's flags."""
     from shardtune.trainers.evaluation import run_evaluation
 
@@ -16,10 +16,6 @@ def evaluate(settings: EvalSettings) -> None:
     if os.environ.get("RANK", "0") == "0":
         plain = ", ".join(f"{name} {value:{',' if name == 'samples' else '.4f'}}" for name, value in metrics.items())
         print(json.dumps(metrics) if settings.as_json else plain)
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(evaluate, EvalSettings, argv, name="eval")
 
 
 if __name__ == "__main__":

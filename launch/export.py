@@ -1,21 +1,16 @@
 """python launch/export.py --checkpoint RUN/checkpoints/step-000120 --output_dir MODEL"""
 
-from collections.abc import Sequence
-
 from shardtune.configs.train import ExportSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def export(settings: ExportSettings) -> None:
+@command("export", ExportSettings)
+def main(settings: ExportSettings) -> None:
     """Turn a checkpoint into a model folder. It needs no GPU, no torchrun and no data."""
     from shardtune.trainers.export import export_checkpoint
 
     checkpoint = export_checkpoint(settings)
     print(f"The model of step {checkpoint.state.progress.step} is in {settings.output_dir}")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(export, ExportSettings, argv)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,13 @@
 """python launch/plan.py --model MODEL --data FILE --world_size 8"""
 
 import json
-from collections.abc import Sequence
 
 from shardtune.configs.train import PlanSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def plan(settings: PlanSettings) -> None:
+@command("plan", PlanSettings)
+def main(settings: PlanSettings) -> None:
     """Show a run's samples, steps, memory and time. Takes train's flags, loads no weights and needs no GPU."""
     from shardtune.trainers.distributed.hardware import device_to_plan_for
     from shardtune.trainers.plan import estimate_without_data, make_plan
@@ -15,10 +15,6 @@ def plan(settings: PlanSettings) -> None:
     work_out = estimate_without_data if settings.model and not settings.data else make_plan
     planned = work_out(settings, settings.world_size, device_to_plan_for(settings.gpu))
     print(json.dumps(planned.as_json()) if settings.as_json else "\n".join(planned.lines()))
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(plan, PlanSettings, argv)
 
 
 if __name__ == "__main__":

@@ -1,22 +1,17 @@
 """python launch/predict.py --model outputs/RUN/model --data new_rows.csv --output predictions.csv"""
 
-from collections.abc import Sequence
-
 from shardtune.configs.features import PredictSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def predict(settings: PredictSettings) -> None:
+@command("predict", PredictSettings)
+def main(settings: PredictSettings) -> None:
     """Run a feature model on new rows, and write a class, values or a mask for each."""
     from shardtune.trainers.features.predict import write_predictions
 
     rows = write_predictions(settings)
     if settings.output:
         print(f"{rows:,} predictions in {settings.output}")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(predict, PredictSettings, argv)
 
 
 if __name__ == "__main__":

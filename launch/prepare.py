@@ -1,12 +1,11 @@
 """python launch/prepare.py --data corpus.jsonl --tokenizer gpt2 --output_dir shards"""
 
-from collections.abc import Sequence
-
 from shardtune.configs.tokens import PrepareSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def prepare(settings: PrepareSettings) -> None:
+@command("prepare", PrepareSettings)
+def main(settings: PrepareSettings) -> None:
     """Tokenise text into shards named NAME_train_000001.npy, with an end-of-text token after each document."""
     from shardtune.data.tokens.preparation import prepare_shards
 
@@ -15,10 +14,6 @@ def prepare(settings: PrepareSettings) -> None:
     print(f"Documents: {made.documents:,}{dropped}")
     print(f"Shards: {len(made.shards):,} of {made.dtype}, from {settings.output_dir / made.shards[0].file}")
     print(f"Total tokens: {made.total_tokens:,}")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(prepare, PrepareSettings, argv)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,14 @@
 import io
 import json
 import sys
-from collections.abc import Sequence
 from itertools import islice
 
 from shardtune.configs.train import PreviewSettings
-from shardtune.launch.console import printable, run_command
+from shardtune.launch.console import command, printable
 
 
-def preview(settings: PreviewSettings) -> None:
+@command("preview", PreviewSettings)
+def main(settings: PreviewSettings) -> None:
     """Show samples as the model sees them, with the trained tokens between ⟦ and ⟧. Takes train's flags."""
     from shardtune.trainers.plan import open_task
 
@@ -24,10 +24,6 @@ def preview(settings: PreviewSettings) -> None:
             mask = sample["loss_mask"]
             print(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
             print(f"{printable(sample['prompt'])}{green}⟦{printable(sample['target'])}⟧{plain}\n")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(preview, PreviewSettings, argv)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,11 @@
 """python launch/shard.py --features train_features.npy --labels train_labels.npy --output_dir shards"""
 
-from collections.abc import Sequence
-
 from shardtune.configs.features import ShardSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import command
 
 
-def shard(settings: ShardSettings) -> None:
+@command("shard", ShardSettings)
+def main(settings: ShardSettings) -> None:
     """Shuffle arrays or tables of any size into feature shards."""
     from shardtune.data.features.sharding import make_shards
 
@@ -20,10 +19,6 @@ def shard(settings: ShardSettings) -> None:
         print(f"  classes: {', '.join(made.classes[:20])}{', ...' * (len(made.classes) > 20)}")
     if made.val_rows:
         print(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    run_command(shard, ShardSettings, argv)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings
-from shardtune.data.dialogue.render import prompting
+from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
 from shardtune.data.examples import Examples, RankBatches
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.atomic import writing
@@ -58,9 +58,9 @@ def _for_scoring(settings: EvalSettings) -> EvalSettings:
     settings = settings.with_values(from_scratch=False, use_lora=False, early_stopping_patience=None, dropout=0)
     settings = settings.with_values(max_steps=1, augment=None, class_sampling=[], activation_checkpointing=False)
     settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(val_ratio=0)
-    if not (Path(settings.model) / prompting.FILE_NAME).is_file():
+    if not (Path(settings.model) / PROMPTING).is_file():
         return settings
-    trained = prompting.Prompting.load(Path(settings.model))
+    trained = Prompting.read(Path(settings.model) / PROMPTING)
     style: str = trained.prompt_style
     if style == "file":
         source = str(trained.style_template).encode()

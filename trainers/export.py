@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import ExportSettings, TrainSettings
-from shardtune.data.storage.atomic import replacing_folder
+from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.run_folder import DESCRIPTION
@@ -21,7 +21,7 @@ def write_model(
 ) -> None:
     if not all(tensor.isfinite().all() for tensor in weights.values()):
         raise RunError(f"The weights at step {step} are not finite, and were not exported.")
-    with replacing_folder(folder) as draft:
+    with replacing(folder, as_folder=True) as draft:
         describe(draft)
         try:
             TASKS[str(settings.task)].write_weights(settings, weights, draft)

@@ -9,7 +9,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.trainers.checkpoints.checkpointer import Checkpointer
 from shardtune.trainers.checkpoints.resume import ResumePoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
-from shardtune.trainers.checkpoints.state import RunState
+from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.distributed import torchrun
 from shardtune.trainers.distributed.backends import backends_for
@@ -92,7 +92,7 @@ def _train(
                 checkpointer.save()
                 interruption = stop
                 raise  # so that the tracker knows
-            ranks.from_main(lambda: state.write(folder.path))
+            ranks.from_main(lambda: state.write(folder.path / STATE))
         ranks.wait_for_all()  # torchrun ends all ranks when one leaves
     engine.close()
     return interruption

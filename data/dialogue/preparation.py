@@ -18,7 +18,7 @@ from shardtune.data.dialogue.render.prompting import Persona, Prompting
 from shardtune.data.dialogue.render.rendering import RefusedError, Rendered, Renderer
 from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.data.dialogue.samples import Samples, SampleWriter
-from shardtune.data.io.files import record_files, warn_of_mixed_splits
+from shardtune.data.io.files import record_files, warn_of_mixed_splits, without
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.tokenizer import tokenizer_digest
@@ -52,7 +52,9 @@ class PreparedDialogues:
 
 
 def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> PreparedDialogues:
-    data, val_data = _files_apart(settings)
+    data, val_data = record_files(settings.data), record_files(settings.val_data)
+    data = without(data, val_data) or data
+    warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
     prompting = Prompting.of(settings)
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
     key = {
@@ -80,15 +82,6 @@ def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> Prepar
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
     prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
     return PreparedDialogues(train, val, Counts.model_validate(entry.facts["counts"]), prompting, entry)
-
-
-def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
-    """A file of --val_data that lies among those of --data is not trained on, unless there is no other."""
-    data, val_data = record_files(settings.data), record_files(settings.val_data)
-    held_out = {file.resolve() for file in val_data}
-    data = [file for file in data if file.resolve() not in held_out] or data
-    warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
-    return data, val_data
 
 
 class _Builder:

@@ -9,7 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.storage.rows import Rows, StoredArray
+from shardtune.data.storage.rows import Rows
+from shardtune.data.storage.stored_array import StoredArray
 
 Ids = NDArray[np.int32]
 

@@ -17,9 +17,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, first_line
-from shardtune.configs.files import reading
+from shardtune.configs.text import reading
 from shardtune.data.io.files import expand
-from shardtune.data.storage.rows import StoredArray
+from shardtune.data.storage.stored_array import StoredArray
 
 Chunks = Iterator[NDArray[Any]]
 

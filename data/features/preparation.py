@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.errors import UserError, in_units, suggestion
 from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
 from shardtune.configs.train import TrainSettings
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
@@ -18,7 +18,7 @@ from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, Feature
 from shardtune.data.features.sources import open_for_sharding
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
 from shardtune.data.storage.cache import cached, content_digest
-from shardtune.data.storage.rows import StoredArray, in_units
+from shardtune.data.storage.stored_array import StoredArray
 
 log = logging.getLogger(__name__)
 

@@ -7,18 +7,17 @@ bucket, inside the shard file itself. The second reads each bucket, puts its row
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.data.features.conversion import Conversion
+from shardtune.data.io.prefetch import map_ahead
 from shardtune.data.io.progress import progress
-
-T = TypeVar("T")
+from shardtune.data.storage.stored_array import write_npy_header
 
 CHUNK_BYTES = 128 << 20
 """Of the source at a time. About four times this is in memory at once."""
@@ -55,10 +54,8 @@ def scatter(
 def _create(conversion: Conversion, shards: Sequence[tuple[Path, int]]) -> Iterator[_Bucket]:
     most, start = max(1, BUCKET_BYTES // (conversion.row_bytes + _INDEX_BYTES)), 0
     for path, rows in shards:
-        shape = (rows, *conversion.source.shape[1:])
         with path.open("wb") as file:
-            header = {"descr": np.lib.format.dtype_to_descr(conversion.dtype), "fortran_order": False, "shape": shape}
-            np.lib.format.write_array_header_1_0(file, header)
+            write_npy_header(file, conversion.dtype, (rows, *conversion.source.shape[1:]))
             offset = file.tell()
         for first in range(0, rows, most):
             yield _Bucket(path, offset + first * conversion.row_bytes, start + first, min(most, rows - first))
@@ -75,8 +72,9 @@ def _distribute(
     edges = np.array([bucket.start for bucket in buckets] + [buckets[-1].start + buckets[-1].rows])
     filled = [0] * len(buckets)
     rows = max(1, CHUNK_BYTES // (source.row_bytes + _INDEX_BYTES))
+    starts, chunks = range(0, len(source), rows), source.chunks(rows)
     with progress(f"{Path(source.origin).name}, pass 1 of 2", "row", len(source)) as bar:
-        for start, chunk in zip(range(0, len(source), rows), _one_ahead(source.chunks(rows)), strict=True):
+        for start, chunk in zip(starts, map_ahead(lambda _: next(chunks), starts, threads=1), strict=True):
             values, places = conversion.apply(chunk, start), positions(start, start + len(chunk))
             order = places.argsort()
             places = places[order]
@@ -102,7 +100,7 @@ def _put_in_order(conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[
     slots.seek(0)
     total = sum(bucket.rows for bucket in buckets)
     with progress(f"{Path(conversion.source.origin).name}, pass 2 of 2", "row", total) as bar:
-        for bucket, rows in zip(buckets, _one_ahead(map(read, buckets)), strict=True):
+        for bucket, rows in zip(buckets, map_ahead(read, buckets, threads=1), strict=True):
             places = np.frombuffer(slots.read(bucket.rows * SLOT.itemsize), SLOT)
             if (places[1:] < places[:-1]).any():
                 rows = rows.take(places.argsort())
@@ -112,12 +110,3 @@ def _put_in_order(conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[
             checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
             bar.update(bucket.rows)
     return f"crc32:{checksum:08x}"
-
-
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
-    """Reads the next item in another thread while this one is worked on."""
-    with ThreadPoolExecutor(1, "read") as reader:
-        upcoming = reader.submit(next, items, None)
-        while (item := upcoming.result()) is not None:
-            upcoming = reader.submit(next, items, None)
-            yield item

@@ -8,18 +8,12 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from shardtune.data.order import permutation
+
 Indices = NDArray[np.int64]
 
 SPLIT, SAMPLING, SHARD_ORDER, PIECES, MIX = range(5)
 """What a permutation is for, so that no two are alike."""
-
-
-def permutation(size: int, *key: int) -> Indices:
-    """Made from PCG64's raw bits, which numpy promises never to change, unlike its own `permutation`."""
-    low_bits = np.uint64((1 << size.bit_length()) - 1)
-    keys = np.random.PCG64(list(key)).random_raw(size) & ~low_bits | np.arange(size, dtype=np.uint64)
-    keys.sort()
-    return (keys & low_bits).view(np.int64)
 
 
 def apportion(total: int, weights: Indices, phase: int = 0) -> Indices:

@@ -1,18 +1,16 @@
 """Sources -> a folder of shards, which holds either the whole of one set or is refused."""
 
-import fcntl
 import logging
-import os
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import UserError, in_units
 from shardtune.configs.features import ShardSettings
 from shardtune.data.features.arrays import Source
 from shardtune.data.features.conversion import Conversion
@@ -30,8 +28,7 @@ from shardtune.data.features.shards import (
 )
 from shardtune.data.features.sources import file_of, named_paths, open_for_sharding
 from shardtune.data.order import shuffled
-from shardtune.data.storage.atomic import write_json, writing
-from shardtune.data.storage.rows import in_units
+from shardtune.data.storage.atomic import staging
 
 log = logging.getLogger(__name__)
 
@@ -78,16 +75,10 @@ def make_shards(settings: ShardSettings) -> FeatureManifest:
     folder = settings.output_dir
     _check_folder(settings)
     sources = open_for_sharding(settings.features, settings.labels, settings)
-    with writing(folder), _alone_in(folder):
+    with staging(folder / _DRAFT, f"Another `shard` is writing to {folder}. Wait, or choose another --output_dir."):
         _check_folder(settings)  # another `shard` may have finished meanwhile
-        draft = folder / _DRAFT
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir()
-        try:
-            manifest = write_shards(sources, settings, draft)
-            _move_in(draft, folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        manifest = write_shards(sources, settings, folder / _DRAFT)
+        _move_in(folder / _DRAFT, folder)
     return manifest
 
 
@@ -126,8 +117,8 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
     )
     if layout.val:
         tail = manifest.model_copy(update={"rows": layout.val, "shuffled": False, "val_rows": 0, "val_gap": 0})
-        write_json(folder / VAL_FOLDER / MANIFEST, tail.model_dump())
-    write_json(folder / MANIFEST, manifest.model_dump())
+        tail.write(folder / VAL_FOLDER / MANIFEST)
+    manifest.write(folder / MANIFEST)
     return manifest
 
 
@@ -185,29 +176,8 @@ def _move_in(draft: Path, folder: Path) -> None:
         file.unlink()
     with suppress(OSError):
         (folder / VAL_FOLDER).rmdir()
-    for file in list(draft.rglob("*.*")):
+    for file in list(draft.rglob("[!.]*.*")):
         target = folder / file.relative_to(draft)
         target.parent.mkdir(exist_ok=True)
         file.rename(target)
     marker.rmdir()
-
-
-@contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Locks the folder itself, so that no lock file is left behind. A new folder that stays empty is removed."""
-    is_new = not folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            is_new = False
-            raise UserError(f"Another `shard` is writing to {folder}. Wait, or choose another --output_dir.") from error
-        except OSError:
-            log.debug("%s cannot be locked, as on some network file systems.", folder)
-        yield
-    finally:
-        os.close(handle)
-        if is_new and not any(folder.iterdir()):
-            folder.rmdir()

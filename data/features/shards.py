@@ -11,13 +11,15 @@ from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config, reading, refuse_newer_format
-from shardtune.data.storage.rows import Rows, StoredArray
+from shardtune.configs.files import read_config
+from shardtune.configs.text import reading
+from shardtune.data.storage.rows import Rows
+from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.storage.versioned import Versioned
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 VAL_FOLDER = "val"
 ARRIVING = ".shardtune-arriving"
@@ -41,8 +43,9 @@ class ArrayFacts(BaseModel):
     columns: list[str] | None = None
 
 
-class FeatureManifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+class FeatureManifest(Versioned):
+    mend = "Make the shards again."
+
     kind: Literal["feature shards"]
     rows: int
     samples_per_shard: int
@@ -173,14 +176,7 @@ def read_manifest(folder: Path) -> FeatureManifest | None:
     """None also when the file of that name is someone else's."""
     path = folder / MANIFEST
     stored = read_config(path) if path.is_file() else {}
-    if stored.get("kind") != "feature shards":
-        return None
-    refuse_newer_format(path, stored, FORMAT_VERSION)
-    try:
-        return FeatureManifest.model_validate(stored)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Make the shards again.") from error
+    return FeatureManifest.parse(stored, path) if stored.get("kind") == "feature shards" else None
 
 
 def _open_array(folder: Path, name: str, files: dict[int, Path], numbers: range) -> Rows:

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.features import TableSettings
-from shardtune.configs.files import reading
+from shardtune.configs.text import reading
 from shardtune.data.features.arrays import Source, npz_members, open_npy, open_npz, open_samples
 from shardtune.data.features.joining import join
 from shardtune.data.features.shards import FEATURES, LABELS, REAL_ROWS, holds_shards

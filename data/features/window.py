@@ -10,7 +10,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardtune.data.features.selection import MIX, PIECES, SHARD_ORDER, Indices, Selection, permutation
+from shardtune.data.features.selection import MIX, PIECES, SHARD_ORDER, Indices, Selection
+from shardtune.data.order import permutation
 
 
 class EpochOrder:

@@ -30,6 +30,12 @@ def record_files(paths: Iterable[Path]) -> list[Path]:
     return files
 
 
+def without(files: Iterable[Path], held_out: Iterable[Path]) -> list[Path]:
+    """`files` but for those held out, under whatever name."""
+    places = {file.resolve() for file in held_out}
+    return [file for file in files if file.resolve() not in places]
+
+
 def split_of(path: Path) -> str | None:
     """The split that a file's name marks it for. The last mark counts, since a data set's name may hold one too."""
     words = re.findall(r"[a-z]+", path.stem.lower())

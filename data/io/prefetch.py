@@ -8,17 +8,16 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_THREADS = 2
-"""One runs Python while the other copies rows or waits for the disk."""
 
-
-def map_ahead(work: Callable[[T], R], items: Iterable[T], set_up: Callable[[], None] | None = None) -> Iterator[R]:
-    """As `map`, with the next two results under way. Each thread first calls `set_up`."""
+def map_ahead(
+    work: Callable[[T], R], items: Iterable[T], set_up: Callable[[], None] | None = None, threads: int = 2
+) -> Iterator[R]:
+    """As `map`, with a result under way in each thread. With two, one runs Python while the other waits or copies."""
     under_way: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(_THREADS, "ahead", set_up) as threads:
+    with ThreadPoolExecutor(threads, "prefetch", set_up) as pool:
         for item in items:
-            under_way.append(threads.submit(work, item))
-            if len(under_way) > _THREADS:
+            under_way.append(pool.submit(work, item))
+            if len(under_way) > threads:
                 yield under_way.popleft().result()
         while under_way:
             yield under_way.popleft().result()

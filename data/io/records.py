@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.configs.extras import import_extra
-from shardtune.configs.files import open_text, reading
+from shardtune.configs.text import open_text, reading
 from shardtune.data.io.json_values import BadValueError, Scanner
 from shardtune.data.io.tables import read_rows
 

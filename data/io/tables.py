@@ -11,7 +11,7 @@ from itertools import dropwhile, islice
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import FENCE, open_text
+from shardtune.configs.text import FENCE, open_text
 
 MAX_CELL_CHARS = 1 << 26
 

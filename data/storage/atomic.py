@@ -5,11 +5,13 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shardtune.configs.errors import RunError
+from filelock import FileLock, Timeout
+
+from shardtune.configs.errors import RunError, UserError
 
 
 @contextmanager
@@ -21,30 +23,57 @@ def writing(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def write_json(path: Path, value: Any) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+@contextmanager
+def replacing(path: Path, as_folder: bool = False) -> Iterator[Path]:
+    """A hidden file to write, or folder to fill, which becomes `path` once it is whole. For one writer at a time."""
+    draft, old = (path.with_name(f".{path.name}.{suffix}") for suffix in ("draft", "old"))
     with writing(path):
+        _remove(draft)
+        (draft if as_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            if as_folder and path.exists():
+                _remove(old)
+                path.rename(old)
+            draft.replace(path)
+        finally:
+            _remove(draft)
+        _remove(old)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as draft:
         draft.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+
+
+def lock_folder(folder: Path, refusal: str) -> AbstractContextManager[object]:
+    """Make `folder`, and keep other jobs out of it by a lock that dies with this process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(refusal) from error
 
 
 @contextmanager
-def replacing_folder(folder: Path) -> Iterator[Path]:
-    """An empty folder to fill, which becomes `folder` once it is whole. For one writer at a time."""
-    draft, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("draft", "old"))
-    with writing(folder):
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
+def staging(draft: Path, refusal: str) -> Iterator[None]:
+    """Lock and empty the hidden folder `draft`, for a set of files that are moved to its parent once all are whole."""
+    is_new = not draft.parent.exists()
+    with writing(draft.parent), lock_folder(draft, refusal):
         try:
-            yield draft
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            raise
-        if folder.exists():
-            shutil.rmtree(old, ignore_errors=True)
-            folder.rename(old)
-        draft.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
+            _remove(*draft.glob("[!.]*"))
+            yield
+        finally:
+            _remove(draft)
+            if is_new and not any(draft.parent.iterdir()):
+                draft.parent.rmdir()
+
+
+def _remove(*paths: Path) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+        if not path.is_dir():
+            path.unlink(missing_ok=True)
 
 
 def link_folder(source: Path, target: Path) -> None:

@@ -17,8 +17,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from shardtune.configs.files import reading
-from shardtune.data.storage.atomic import replacing_folder, write_json, writing
+from shardtune.configs.text import reading
+from shardtune.data.storage.atomic import flush_to_disk, replacing, write_json, writing
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def _waiting_for(lock: FileLock, folder: Path) -> Iterator[None]:
 
 
 def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    with replacing_folder(folder) as draft:
+    with replacing(folder, as_folder=True) as draft:
         facts: dict[str, Any] = json.loads(json.dumps(build(draft)))  # as those who reuse the entry will get them
         files = {path.name: _describe(path) for path in draft.iterdir()}
         listing = {"files": files, "facts": facts, "crc32": _listing_crc32(files, facts)}
@@ -155,8 +155,7 @@ def _listing_crc32(files: Any, facts: Any) -> int:
 
 
 def _describe(path: Path) -> dict[str, int]:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # else a power cut could leave the right size and time on a file of zeros
+    flush_to_disk(path)  # else a power cut could leave the right size and time on a file of zeros
     return {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "crc32": _crc32(path)}
 
 

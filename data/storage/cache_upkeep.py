@@ -13,7 +13,7 @@ from typing import Literal
 from filelock import Timeout
 
 from shardtune.configs.cache import CacheCommandSettings
-from shardtune.configs.files import reading
+from shardtune.configs.text import reading
 from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.cache import FORMAT_VERSION, MANIFEST, build_lock, facts_if_whole, is_in_use
 

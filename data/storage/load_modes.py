@@ -20,10 +20,10 @@ from typing import Literal, Protocol, TypeVar
 import numpy as np
 import torch
 
-from shardtune.configs.errors import first_line
+from shardtune.configs.errors import first_line, in_units
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.free_memory import free_on_device, free_on_host
-from shardtune.data.storage.rows import Rows, in_units, torch_dtype
+from shardtune.data.storage.rows import Rows, torch_dtype
 
 log = logging.getLogger(__name__)
 

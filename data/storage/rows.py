@@ -3,20 +3,15 @@
 import itertools
 import math
 import mmap
-import os
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from shardtune.configs.errors import RunError, UserError, first_line
-from shardtune.configs.files import reading
 from shardtune.data.storage.buffers import Buffers
+from shardtune.data.storage.stored_array import StoredArray
 
 if TYPE_CHECKING:
     import torch
@@ -26,85 +21,6 @@ Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 _RUN_BYTES = 1 << 24
 _LARGE_BYTES = 1 << 17
 """Less is not worth another thread."""
-
-
-@dataclass(frozen=True)
-class StoredArray:
-    """Where an array lies in a file. It holds no file open, so there may be thousands."""
-
-    path: Path
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    offset: int = 0
-    fortran_order: bool = False
-
-    @classmethod
-    def of_npy(cls, path: Path) -> Self:
-        with reading(path), path.open("rb") as file:
-            stored = cls.from_header(file, path)
-            size = os.fstat(file.fileno()).st_size
-        if size < stored.end:
-            raise UserError(f"{path} is cut short: it has {size:,} of its {stored.end:,} bytes. Copy or make it again.")
-        return stored
-
-    @classmethod
-    def from_header(cls, file: IO[bytes], path: Path) -> Self:
-        """Reads the header of the .npy format, and never a pickle."""
-        try:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-            shape, fortran_order, dtype = read(file)
-        except ValueError as error:
-            raise UserError(f"{path} is not a .npy file ({first_line(error)}). Write it with numpy.save.") from error
-        if dtype.hasobject:
-            raise UserError(f"{path} holds pickled Python objects, which are never loaded. Save an array of numbers.")
-        return cls(path, dtype, shape, file.tell(), fortran_order)
-
-    @cached_property
-    def end(self) -> int:
-        return self.offset + math.prod(self.shape) * self.dtype.itemsize
-
-    @cached_property
-    def _name(self) -> bytes:
-        return os.fsencode(self.path)
-
-    def map(self) -> NDArray[Any]:
-        if 0 in self.shape:  # an empty file cannot be mapped
-            return np.empty(self.shape, self.dtype)
-        self.check()
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
-        except OSError as error:
-            raise self._lost(error.strerror) from error
-        return np.ndarray(self.shape, self.dtype, pages, self.offset, order="F" if self.fortran_order else "C")
-
-    def read(self, start: int, count: int) -> NDArray[Any]:
-        """Up to `count` values of a flat array. For a few, this is much quicker than mapping the file."""
-        size = min(count, self.shape[0] - start) * self.dtype.itemsize
-        try:
-            descriptor = os.open(self._name, os.O_RDONLY)
-            try:
-                stored = os.pread(descriptor, size, self.offset + start * self.dtype.itemsize)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            raise self._lost(error.strerror) from error
-        if len(stored) < size:
-            raise self._lost("it has been cut short")
-        return np.frombuffer(stored, self.dtype)
-
-    def check(self) -> None:
-        """Reading a mapped file that has shrunk would kill the process without a word."""
-        try:
-            size = os.stat(self._name).st_size  # noqa: PTH116 (Path.stat costs twice as much, in every batch)
-        except OSError as error:
-            raise self._lost(error.strerror) from error
-        if size < self.end:
-            raise self._lost("it has been cut short")
-
-    def _lost(self, cause: str | None) -> RunError:
-        return RunError(f"The data file {self.path} can no longer be read: {cause}. Put it back.")
 
 
 class Rows:
@@ -165,7 +81,7 @@ class Rows:
         if self.held is not None:
             return on_host(self.held[start:stop]).view(self.dtype)
         pieces = [
-            self._part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
+            self.part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
             for index in self._parts_of(start, stop)
         ]
         if len(pieces) == 1:
@@ -182,7 +98,7 @@ class Rows:
     def read_ahead(self, start: int, stop: int) -> None:
         """Start reading a run of rows that will soon be wanted in random order. It does not wait."""
         for index in self._parts_of(start, stop) if self.held is None else ():
-            run = self._part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
+            run = self.part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
             if run.flags.forc and run.nbytes >= _LARGE_BYTES:
                 # Touching its pages in order makes the kernel read in long runs.
                 pages = run.ravel("K").view(np.uint8)[:: mmap.PAGESIZE]
@@ -209,9 +125,9 @@ class Rows:
         is_large = rows.nbytes >= _LARGE_BYTES
         for index, stop in zip(touched.tolist(), cuts[1:][touched].tolist(), strict=True):
             if self._is_plain[index] and is_large:
-                self._part(index).take(within[start:stop], 0, rows[start:stop], "clip")  # the default copies twice
+                self.part(index).take(within[start:stop], 0, rows[start:stop], "clip")  # the default copies twice
             else:  # `take` would first copy an odd part whole, and for a few bytes would hand the GIL to and fro
-                rows[start:stop] = self._part(index)[within[start:stop]]
+                rows[start:stop] = self.part(index)[within[start:stop]]
             start = stop
         return rows
 
@@ -219,7 +135,8 @@ class Rows:
         first, end = self.starts.searchsorted(start, "right") - 1, self.starts.searchsorted(stop)
         return range(first, min(int(end), len(self.parts)))
 
-    def _part(self, index: int) -> NDArray[Any]:
+    def part(self, index: int) -> NDArray[Any]:
+        """The part at `index`, mapped from its file."""
         if (mapped := self._mapped.get(index)) is not None:
             self.parts[index].check()
             return mapped
@@ -232,11 +149,6 @@ class Rows:
 
 def on_host(array: Array) -> NDArray[Any]:
     return array if isinstance(array, np.ndarray) else array.cpu().numpy()
-
-
-def in_units(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{size} bytes"
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> "torch.dtype":

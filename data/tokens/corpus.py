@@ -8,25 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.io.files import expand, named, split_of, warn_of_mixed_splits
+from shardtune.data.io.files import expand, named, split_of, warn_of_mixed_splits, without
 from shardtune.data.storage.cache import Entry
-from shardtune.data.storage.rows import StoredArray
+from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.tokenizer import Tokenizer
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.manifest import TokenManifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
 from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids
 from shardtune.data.tokens.stream import Stream
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 log = logging.getLogger(__name__)
 
-GetTokenizer = Callable[[], "PreTrainedTokenizerBase"]
+GetTokenizer = Callable[[], Tokenizer]
 """Shards need none, so it is asked for only if there is raw text."""
 
 TOKENS_TO_INSPECT = 1 << 26
@@ -61,7 +58,7 @@ class TokenCorpus:
 
 
 def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
-    sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _files_apart(settings) if files]
+    sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _train_and_val_files(settings) if files]
     train, val, rule = _split(settings, *sources)
     if settings.max_samples:
         count = settings.max_samples * settings.max_length + 1
@@ -77,7 +74,7 @@ def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetToke
     return TokenCorpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
 
 
-def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
+def _train_and_val_files(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
     """The files of --data and those of --val_data. One that both name is validated on, and not trained on."""
     files, val_files = _files(settings.data), _files(settings.val_data)
     if not any(map(is_shard, files)) and "train" in map(split_of, files):  # as wiki.train.raw beside wiki.valid.raw
@@ -88,8 +85,8 @@ def _files_apart(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
             files = [file for file in files if split_of(file) not in ("val", "test")]
     if any(is_shard(file) and split_of(file) == "val" for file in val_files):
         val_files = [file for file in val_files if split_of(file) == "val" or is_manifest(file)]
-    if held_out := {file.resolve() for file in val_files if not is_manifest(file)}:
-        files = [file for file in files if file.resolve() not in held_out]
+    if held_out := [file for file in val_files if not is_manifest(file)]:
+        files = without(files, held_out)
         if all(map(is_manifest, files)):
             raise UserError(f"--val_data takes all of {named(settings.data)}, and leaves nothing to train on.")
     unmarked = [file for file in files if split_of(file) not in ("val", "test")]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from shardtune.configs.errors import RunError, UserError, first_line, suggestion
 from shardtune.configs.extras import import_extra
-from shardtune.configs.files import open_text
+from shardtune.configs.text import open_text
 from shardtune.data.io.files import expand, named
 from shardtune.data.io.records import Record, read_records
 from shardtune.data.tokens.manifest import is_manifest
@@ -93,7 +93,7 @@ def stream_documents(name: str, subset: str | None, split: str, text_field: str 
 
 
 def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())).suffix
 
 
 def _is_data(path: Path) -> bool:

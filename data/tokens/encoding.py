@@ -2,20 +2,18 @@
 
 import os
 import re
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from shardtune.configs.errors import UserError
+from shardtune.data.io.prefetch import map_ahead
+from shardtune.data.tokenizer import Tokenizer
 from shardtune.data.tokens.documents import Document
 from shardtune.data.tokens.shards import Ids
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 PIECE_CHARS = 1 << 16
 _BATCH_CHARS = (1 << 18) * (os.cpu_count() or 1)
@@ -39,7 +37,7 @@ class _Stretch(NamedTuple):
 class DocumentEncoder:
     """Gives the ids of each whole document, then the end-of-text token. A special token's name in a text stays text."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", add_bos: bool = False) -> None:
+    def __init__(self, tokenizer: Tokenizer, add_bos: bool = False) -> None:
         self.tokenizer = tokenizer
         self.vocab_size = max(tokenizer.get_vocab().values()) + 1
         self.dtype = np.dtype("<u2" if self.vocab_size <= 1 << 16 else "<u4")
@@ -61,13 +59,7 @@ class DocumentEncoder:
 
     def encode(self, documents: Iterable[Document]) -> Iterator[Ids]:
         """The library spreads a batch over the cores. With two batches under way, none waits while we read or write."""
-        under_way = deque[Future[Ids]]()
-        with ThreadPoolExecutor(2, "tokenise") as threads:
-            for batch in _batches(chain.from_iterable(map(self._pieces, documents))):
-                under_way.append(threads.submit(self._encode_batch, batch))
-                if len(under_way) > 2:
-                    yield under_way.popleft().result()
-            yield from (future.result() for future in under_way)
+        return map_ahead(self._encode_batch, _batches(chain.from_iterable(map(self._pieces, documents))))
 
     def _encode_batch(self, pieces: list[_Stretch]) -> Ids:
         run = list[int]()

@@ -4,15 +4,15 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config, reading, refuse_newer_format
-from shardtune.data.storage.rows import StoredArray
+from shardtune.configs.text import reading
+from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.storage.versioned import Versioned
 from shardtune.data.tokens.shards import foreign_id, length_of
 
 FORMAT = "shardtune-tokens"
-FORMAT_VERSION = 1
 
 _SHARD_NAME = re.compile(r"(?P<name>.+)_(train|val)_\d+\.npy")
 _ENDING = "_manifest.json"
@@ -24,9 +24,10 @@ class ListedShard(BaseModel):
     highest_id: int
 
 
-class TokenManifest(BaseModel):
+class TokenManifest(Versioned):
+    mend = "Run `prepare --overwrite` again, or remove it."
+
     format: str = FORMAT
-    format_version: int = FORMAT_VERSION
     tokenizer: str
     vocab_size: int
     vocab_sha256: str
@@ -59,7 +60,7 @@ def find_manifests(files: Sequence[Path]) -> dict[Path, TokenManifest]:
     """Those among `files`, and those that stand beside the shards among them."""
     sets = dict.fromkeys((file.parent, name) for file in files if (name := name_of_set(file)))
     paths = dict.fromkeys([*files, *(manifest_path(*each) for each in sets)])
-    return {path: _read(path) for path in paths if is_manifest(path)}
+    return {path: TokenManifest.read(path) for path in paths if is_manifest(path)}
 
 
 def check_listing(
@@ -80,13 +81,3 @@ def check_listing(
             f"{folder / missing} is missing, though {path.name} lists it. Run `prepare --overwrite` again; or, to "
             "train on the rest, name them with a pattern that ends in *.npy."
         )
-
-
-def _read(path: Path) -> TokenManifest:
-    values = read_config(path)
-    refuse_newer_format(path, values, FORMAT_VERSION)
-    try:
-        return TokenManifest.model_validate(values)
-    except ValidationError as error:
-        field = error.errors()[0]["loc"][0]
-        raise UserError(f'{path} is damaged at "{field}". Run `prepare --overwrite` again, or remove it.') from error

@@ -1,20 +1,15 @@
 """Text -> a set of token shards with its manifest."""
 
 import glob
-import os
 import re
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.data.io.files import warn_of_mixed_splits
-from shardtune.data.storage.atomic import write_json, writing
+from shardtune.data.storage.atomic import flush_to_disk, staging
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.documents import Document, read_documents, stream_documents, text_files
 from shardtune.data.tokens.encoding import DocumentEncoder
@@ -32,7 +27,8 @@ def prepare_shards(settings: PrepareSettings) -> TokenManifest:
     tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
     encoder = DocumentEncoder(tokenizer, settings.add_bos)
 
-    with _draft(folder, name) as draft:
+    draft = folder / f".{name}.draft"
+    with staging(draft, f"Another `prepare` is writing {name} into {folder}. Wait for it to end."):
         documents = islice(chain(*sources), settings.max_documents)
         shards = write_shards(encoder.encode(documents), encoder.dtype, draft, settings.shard_size)
         if not shards:
@@ -79,30 +75,11 @@ def _shards_of(folder: Path, name: str) -> list[Path]:
     return sorted(path for path in folder.glob(f"{glob.escape(name)}_*.npy") if name_of_set(path) == name)
 
 
-@contextmanager
-def _draft(folder: Path, name: str) -> Iterator[Path]:
-    """A hidden folder, which no reader looks into. The next run takes over what a killed one left there."""
-    draft = folder / f".{name}.draft"
-    with writing(folder):
-        draft.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(draft / "lock").acquire(blocking=False)
-        except Timeout as error:
-            raise UserError(f"Another `prepare` is writing {name} into {folder}. Wait for it to end.") from error
-        with lock:
-            try:
-                yield draft
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-
-
 def _publish(draft: Path, written: list[ListedShard], manifest: TokenManifest, folder: Path, name: str) -> None:
     """The manifest comes before its shards, so that a run killed in between leaves a set that is seen to lack some."""
-    for shard in written:
-        with (draft / shard.file).open("rb") as file:
-            os.fsync(file.fileno())
+    flush_to_disk(*(draft / shard.file for shard in written))
     for old in _shards_of(folder, name):
         old.unlink()
-    write_json(manifest_path(folder, name), manifest.model_dump())
+    manifest.write(manifest_path(folder, name))
     for shard, listed in zip(written, manifest.shards, strict=True):
         (draft / shard.file).rename(folder / listed.file)

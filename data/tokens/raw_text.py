@@ -3,29 +3,26 @@
 from collections.abc import Sequence
 from os.path import commonpath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import SHARD_SIZE, TextSettings
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.cache import Entry, cached, content_digest
-from shardtune.data.storage.rows import StoredArray
-from shardtune.data.tokenizer import tokenizer_digest
+from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.tokenizer import Tokenizer, tokenizer_digest
 from shardtune.data.tokens.documents import holds_records, read_documents
 from shardtune.data.tokens.encoding import DocumentEncoder
 from shardtune.data.tokens.preparation import name_of_data
 from shardtune.data.tokens.shards import open_shard
 from shardtune.data.tokens.writer import write_shards
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 ENCODING_VERSION = 1
 """Raise this with any change to the ids that the same text and settings give, so that caches are built anew."""
 
 
 def tokenise_once(
-    files: Sequence[Path], settings: TrainSettings, tokenizer: "PreTrainedTokenizerBase"
+    files: Sequence[Path], settings: TrainSettings, tokenizer: Tokenizer
 ) -> tuple[Entry, list[StoredArray]]:
     """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
 

@@ -12,8 +12,8 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import reading
-from shardtune.data.storage.rows import StoredArray
+from shardtune.configs.text import reading
+from shardtune.data.storage.stored_array import StoredArray
 
 Ids = NDArray[np.integer[Any]]
 

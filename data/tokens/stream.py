@@ -1,15 +1,15 @@
 """Any number of shards as one run of tokens."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.storage.rows import Array, Rows, StoredArray
+from shardtune.data.storage.rows import Array, Rows
+from shardtune.data.storage.stored_array import StoredArray
 
 _MAPPED_AT_ONCE = min(os.sysconf("SC_OPEN_MAX") // 4, 16_384)
 """Each mapping holds a file descriptor, and some systems give a process only 1,024."""
@@ -25,7 +25,7 @@ class Stream:
 
     @classmethod
     def of(cls, shards: Sequence[StoredArray]) -> Self:
-        tokens = Rows(shards)
+        tokens = Rows(shards, _MAPPED_AT_ONCE)
         return cls(tokens, 0, len(tokens))
 
     def __len__(self) -> int:
@@ -39,7 +39,7 @@ class Stream:
         """It lets go of the shards that it does not reach, lest they be loaded into memory."""
         stop = min(self.start + count, self.stop)
         reached = self.shards[: self.tokens.starts.searchsorted(stop)]
-        return Stream(self.tokens if reached == self.shards else Rows(reached), self.start, stop)
+        return Stream(self.tokens if reached == self.shards else Rows(reached, _MAPPED_AT_ONCE), self.start, stop)
 
     def shard_at(self, position: int) -> StoredArray:
         return self.shards[self.tokens.starts.searchsorted(self.start + position, "right") - 1]
@@ -66,17 +66,8 @@ class Stream:
                     piece = self.shards[index].read(offset, count - filled)
                 else:
                     if index != current:
-                        current, ids = index, self._ids(index) if held is None else held
+                        current, ids = index, self.tokens.part(index) if held is None else held
                     piece = ids[offset : offset + count - filled]
                 row[filled : filled + len(piece)] = piece
                 filled, index, offset = filled + len(piece), index + 1, 0
         return rows
-
-    def _ids(self, index: int) -> NDArray[Any]:
-        self.shards[index].check()
-        return self._mapped(index)
-
-    @cached_property
-    def _mapped(self) -> Callable[[int], NDArray[Any]]:
-        shards = self.shards
-        return lru_cache(_MAPPED_AT_ONCE)(lambda index: shards[index].map())

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.atomic import writing
+from shardtune.data.storage.stored_array import write_npy_header
 from shardtune.data.tokens.manifest import ListedShard
 from shardtune.data.tokens.shards import Ids
 
@@ -23,13 +23,13 @@ def write_shards(runs: Iterable[Ids], dtype: np.dtype[Any], folder: Path, shard_
         for index, parts in groupby(_cut(runs, shard_size), itemgetter(0)):
             path, tokens, highest_id = folder / f"{index:06d}.npy", 0, 0
             with writing(path), path.open("wb") as file:
-                _write_header(file, dtype, 0)
+                write_npy_header(file, dtype, (0,))
                 for _, ids in parts:
                     file.write(ids.data)
                     tokens, highest_id = tokens + len(ids), max(highest_id, int(ids.max()))
                     bar.update(len(ids))
                 file.seek(0)
-                _write_header(file, dtype, tokens)  # NumPy pads a header so that its length can grow in place
+                write_npy_header(file, dtype, (tokens,))
             shards.append(ListedShard(file=path.name, tokens=tokens, highest_id=highest_id))
     return shards
 
@@ -43,7 +43,3 @@ def _cut(runs: Iterable[Ids], shard_size: int) -> Iterator[tuple[int, Ids]]:
             part, ids = ids[: shard_size - used], ids[shard_size - used :]
             done += len(part)
             yield index, part
-
-
-def _write_header(file: BinaryIO, dtype: np.dtype[Any], tokens: int) -> None:
-    npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": (tokens,)})

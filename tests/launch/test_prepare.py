@@ -169,7 +169,7 @@ def test_shards_are_replaced_only_when_asked_and_then_leave_no_stale_ones(prepar
 
 
 def test_two_runs_do_not_write_the_same_shards(prepare):
-    with FileLock("shards/.web.draft/lock"):
+    with FileLock("shards/.web.draft/.lock"):
         assert "Another `prepare`" in prepare().err
 
 

@@ -100,6 +100,6 @@ class Checkpointer:
     def _require_space(self, needed: int) -> None:
         if (free := self._free()) < needed:
             raise RunError(
-                f"{self.folder.checkpoints.path} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} GiB. "
-                "Make room and run the same command again, or choose an --output_dir on a larger volume."
+                f"{self.folder.checkpoints.path} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} "
+                "GiB. Make room and run the same command again, or choose an --output_dir on a larger volume."
             )

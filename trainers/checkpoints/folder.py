@@ -30,12 +30,8 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         """The checkpoint in `folder`, if all its files are there at their full size."""
-        try:
-            state = RunState.read(folder)
-        except UserError:
-            raise
-        except (OSError, ValueError, TypeError) as error:
-            raise Damaged(f"{folder} is not a whole checkpoint: its {STATE} is missing or broken.") from error
+        if (state := RunState.in_folder(folder)) is None:
+            raise Damaged(f"{folder} is not a whole checkpoint: its {STATE} is missing or broken.")
         for name, size in state.files.items():
             path = folder / name
             if not path.is_file() or path.stat().st_size != size or (path.suffix == ".pt" and not is_zipfile(path)):
@@ -82,7 +78,7 @@ class CheckpointFolder:
         """Give the draft its name. One rename does it, so a kill leaves all of a checkpoint or nothing."""
         draft, folder = self.draft(state.progress.step), self.path / f"step-{state.progress.step:06}"
         files = {str(path.relative_to(draft)): path.stat().st_size for path in draft.rglob("*") if path.is_file()}
-        state.model_copy(update={"files": files}).write(draft)
+        state.model_copy(update={"files": files}).write(draft / STATE)
         with writing(folder):
             flush_to_disk(draft / STATE, draft)
             draft.rename(folder)

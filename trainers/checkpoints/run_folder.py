@@ -9,10 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
 from shardtune.configs.errors import UserError
-from shardtune.data.storage.atomic import link_folder, replacing_folder, write_json, writing
+from shardtune.data.storage.atomic import link_folder, lock_folder, replacing, write_json, writing
 from shardtune.trainers.checkpoints.folder import Checkpoint, CheckpointFolder
 from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.distributed.ranks import Ranks
@@ -65,22 +63,18 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other jobs out, by a lock that dies with this process. A folder that got nothing is taken away."""
+        """Keep other jobs out. A new folder that got nothing is taken away."""
         is_new = not self.path.exists()
-        lock = FileLock(self.path / ".lock", blocking=False)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise UserError(f"Another job is training in {self.path}. Choose another --output_dir.") from error
+            lock = lock_folder(self.path, f"Another job is training in {self.path}. Choose another --output_dir.")
         except OSError as error:
             raise UserError(f"Cannot make the run's folder {self.path}: {error.strerror}.") from error
-        try:
-            yield
-        finally:
-            if is_new and all(path.name.startswith(".") for path in self.path.glob("*")):
-                shutil.rmtree(self.path, ignore_errors=True)
-            lock.release()
+        with lock:
+            try:
+                yield
+            finally:
+                if is_new and all(path.name.startswith(".") for path in self.path.glob("*")):
+                    shutil.rmtree(self.path, ignore_errors=True)
 
     def check_shared(self, ranks: Ranks) -> None:
         """Each rank writes its own part of a checkpoint, and may later need any other's."""
@@ -97,15 +91,6 @@ class RunFolder:
                 "resumed. Choose an --output_dir on storage that all nodes share."
             )
 
-    def state(self) -> RunState | None:
-        """Of the run that was begun here. Its progress is filled in when it has ended."""
-        try:
-            return RunState.read(self.path)
-        except UserError:
-            raise
-        except (OSError, ValueError, TypeError):
-            return None
-
     def has_steps(self) -> bool:
         return self.metrics.is_file() and b'"train/loss"' in self.metrics.read_bytes()
 
@@ -121,7 +106,7 @@ class RunFolder:
 
     def begin(self, state: RunState, engine_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         """Make the folder what it was at the checkpoint, or at the start."""
-        state.model_copy(update={"progress": TrainState()}).write(self.path)
+        state.model_copy(update={"progress": TrainState()}).write(self.path / STATE)
         write_json(self.path / "config.json", state.settings)
         write_json(self.path / "deepspeed.json", engine_config)
         if not checkpoint and self.checkpoints.steps():  # all are damaged, so these are all that is left of the run
@@ -132,5 +117,5 @@ class RunFolder:
             with writing(log):
                 log.write_bytes((checkpoint.folder / log.name).read_bytes() if checkpoint else b"")
         if checkpoint and (checkpoint.folder / BEST).is_dir():
-            with replacing_folder(self.model) as draft:
+            with replacing(self.model, as_folder=True) as draft:
                 link_folder(checkpoint.folder / BEST, draft)

@@ -5,16 +5,14 @@ import os
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
-from pydantic_core import from_json
+from pydantic import ConfigDict
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import reading
+from shardtune.configs.text import reading
 from shardtune.configs.train import TrainSettings
-from shardtune.data.storage.atomic import write_json
+from shardtune.data.storage.versioned import NewerFormat, Versioned
 from shardtune.trainers.train_state import TrainState
 
-FORMAT_VERSION = 1
 STATE = "state.json"
 
 # Any other setting is taken to change the update, so that a new one is safe before anyone has thought about it.
@@ -31,12 +29,11 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 LENGTH = {"max_epochs", "max_steps"}
 
 
-class RunState(BaseModel):
+class RunState(Versioned):
     """The step count stands for the position in the data and in the schedule, which are functions of it."""
 
     model_config = ConfigDict(frozen=True)
 
-    format_version: int = FORMAT_VERSION
     settings: dict[str, Any]
     fingerprint: str
     data_versions: dict[str, int] = {}
@@ -52,17 +49,14 @@ class RunState(BaseModel):
     """In a checkpoint, the size of each of its other files."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        values = from_json((folder / STATE).read_bytes())
-        if isinstance(values, dict) and values.get("format_version", 0) > FORMAT_VERSION:
-            raise UserError(
-                f"{folder} has format {values['format_version']}, and this shardtune reads up to {FORMAT_VERSION}. "
-                "Upgrade shardtune."
-            )
-        return cls.model_validate(values)
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / STATE, self.model_dump())
+    def in_folder(cls, folder: Path) -> Self | None:
+        """None if the folder's state is missing or broken."""
+        try:
+            return cls.read(folder / STATE)
+        except NewerFormat:
+            raise
+        except UserError:
+            return None
 
     def train_settings(self) -> TrainSettings:
         return TrainSettings.parse(self.settings)

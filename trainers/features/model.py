@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Literal, Self
 
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from shardtune.configs.errors import UserError, first_line
-from shardtune.configs.files import read_config, refuse_newer_format
+from shardtune.configs.files import read_config
 from shardtune.data.features.shards import LABELS
 from shardtune.data.features.survey import Target, statistics_shape
+from shardtune.data.storage.versioned import Versioned
 from shardtune.trainers.features.networks import BUILT_IN, Shape, import_function
 
-FORMAT_VERSION = 1
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 
 
@@ -29,8 +29,9 @@ class Input(BaseModel):
     columns: list[str] | None = None
 
 
-class ModelConfig(BaseModel):
-    format_version: int = FORMAT_VERSION
+class ModelConfig(Versioned):
+    mend = "Export the model again."
+
     kind: Literal["feature model"]
     model: str
     hidden_size: int
@@ -165,9 +166,4 @@ def read_model_config(folder: Path) -> ModelConfig:
     stored = read_config(path := folder / CONFIG)
     if stored.get("kind") != "feature model":
         raise UserError(f"{path.parent} is not a feature model. Give the folder model of a run on features.")
-    refuse_newer_format(path, stored, FORMAT_VERSION)
-    try:
-        return ModelConfig.model_validate(stored)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError(f"{path} is damaged ({fault['loc'][0]}: {fault['msg']}). Export the model again.") from error
+    return ModelConfig.parse(stored, path)

@@ -25,8 +25,9 @@ from shardtune.data.features.sources import file_of, named_paths, open_for_predi
 from shardtune.data.features.survey import Target
 from shardtune.data.features.table import Table
 from shardtune.data.io.progress import progress
-from shardtune.data.storage.atomic import writing
+from shardtune.data.storage.atomic import replacing
 from shardtune.data.storage.rows import Rows
+from shardtune.data.storage.stored_array import write_npy_header
 from shardtune.trainers.features.model import FeatureModel, ModelConfig
 
 log = logging.getLogger(__name__)
@@ -155,8 +156,7 @@ def _as_array(outputs: Tensor, target: Target, probabilities: bool = False) -> N
 
 def _write_array(file: IO[bytes], rows: int, parts: Iterator[NDArray[Any]]) -> None:
     first = next(parts)
-    header = {"descr": np.lib.format.dtype_to_descr(first.dtype), "fortran_order": False}
-    np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *first.shape[1:])})
+    write_npy_header(file, first.dtype, (rows, *first.shape[1:]))
     for part in chain([first], parts):
         file.write(part.tobytes())
 
@@ -182,12 +182,5 @@ def _output_file(path: Path | None, is_binary: bool) -> Iterator[IO[Any]]:
     if path is None:
         yield sys.stdout
         return
-    draft = path.with_name(f".{path.name}.draft")
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") if is_binary else draft.open("w", encoding="utf-8", newline="") as file:
-                yield file
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    with replacing(path) as draft, draft.open("wb") if is_binary else draft.open("w", encoding="utf-8") as file:
+        yield file

@@ -8,8 +8,8 @@ from transformers import GenerationConfig
 
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.errors import UserError
-from shardtune.data.dialogue.render import prompting
 from shardtune.data.dialogue.render.chat import prompt_ids
+from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.lm.loading import load_config, load_pretrained
@@ -25,8 +25,8 @@ class Conversation:
         self.tokenizer = load_tokenizer(name, settings.trust_remote_code)
         if not self.tokenizer.chat_template:
             raise UserError(f"{name} has no chat template, so it was not trained on dialogues.")
-        has_prompting = (self.folder / prompting.FILE_NAME).is_file()
-        self.trained = prompting.Prompting.load(self.folder) if has_prompting else None
+        has_prompting = (self.folder / PROMPTING).is_file()
+        self.trained = Prompting.read(self.folder / PROMPTING) if has_prompting else None
         if settings.person and not self.trained:
             raise UserError(f"{name} was not trained by shardtune on dialogues, so it describes no --person.")
         self.name = self.trained.person(settings.person).name if self.trained else ""

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_text
+from shardtune.configs.text import read_text
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples, Packing, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
+from shardtune.data.dialogue.render.prompting import PROMPTING
 from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
@@ -164,7 +165,7 @@ class DialogueTask(LanguageTask):
 
     def describe_model(self, folder: Path) -> None:
         super().describe_model(folder)
-        self.prompting.save(folder)
+        self.prompting.write(folder / PROMPTING)
 
     def place_data(self, ranks: Ranks) -> Mode:
         ids = [examples.samples.ids for examples in (self.train, self.val) if examples]

@@ -12,15 +12,13 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.errors import UserError, first_line, in_units
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import RankBatches
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
 from shardtune.data.features.shards import differing_columns, holds_shards
-from shardtune.data.storage.atomic import write_json
 from shardtune.data.storage.load_modes import Mode, place
-from shardtune.data.storage.rows import in_units
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.weights import count_parameters
 from shardtune.trainers.estimate.memory import Footprint
@@ -225,7 +223,7 @@ class FeaturesTask(Task):
         return float(self._flops_per_row * batches.samples)
 
     def describe_model(self, folder: Path) -> None:
-        write_json(folder / CONFIG, self.config.model_dump())
+        self.config.write(folder / CONFIG)
 
     @classmethod
     def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:

@@ -2,23 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.data.dialogue.formats.fields import Fields
 from shardtune.data.dialogue.formats.messages import read_turns
 from shardtune.data.dialogue.items import Item, Turn
-from shardtune.data.dialogue.render.prompting import Prompting
+from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
 from shardtune.data.dialogue.render.rendering import Renderer
 from shardtune.data.dialogue.render.template import ChatTemplate
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from shardtune.data.tokenizer import Tokenizer
 
 
 def prompt_ids(
     folder: Path,
-    tokenizer: "PreTrainedTokenizerBase",
+    tokenizer: Tokenizer,
     messages: Sequence[Mapping[str, Any]],
     person: str | None = None,
     prefix: str = "",
@@ -30,7 +28,7 @@ def prompt_ids(
     the place of the task. `person` is the name, id or number of one whom the folder describes. Old turns give way
     until `reply_tokens` more fit in the length that was trained.
     """
-    prompting = Prompting.load(folder)
+    prompting = Prompting.read(folder / PROMPTING)
     who = prompting.person(person)
     turns = read_turns(Fields({"messages": list(map(dict, messages))}).objects("messages"))
     if turns and turns[0].role == "system":

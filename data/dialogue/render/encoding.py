@@ -3,10 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, groupby, pairwise
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from shardtune.data.tokenizer import Tokenizer
 
 CUT = "\ud800"
 """The text after this mark is encoded apart, as a model generates it. Text that was read holds no lone surrogate."""
@@ -18,7 +16,7 @@ _CHANGING_PIECES = 4  # the last message and the generation prompt
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", frame: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, frame: str) -> None:
         """`frame` is a rendered conversation, which shows the tokens that the template puts around turns."""
         self.tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]

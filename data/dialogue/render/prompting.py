@@ -3,19 +3,18 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from shardtune.configs.dialogue import PROMPT_STYLES, Ablation
 from shardtune.configs.errors import UserError, suggestion
-from shardtune.configs.files import read_config, read_text, refuse_newer_format
+from shardtune.configs.text import read_text
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.items import Person
 from shardtune.data.dialogue.render.styles import SIMPLE, OneMessage
 from shardtune.data.dialogue.render.template import OPENING_TURN
-from shardtune.data.storage.atomic import write_json
+from shardtune.data.storage.versioned import Versioned
 
-FILE_NAME = "prompting.json"
-FORMAT_VERSION = 1
+PROMPTING = "prompting.json"
 
 
 class Persona(BaseModel):
@@ -32,8 +31,9 @@ class Persona(BaseModel):
         return Person(self.id, self.name, self.profile, self.task, self.tools, self.history)
 
 
-class Prompting(BaseModel):
-    format_version: int = FORMAT_VERSION
+class Prompting(Versioned):
+    mend = "Export the model again."
+
     prompt_style: Literal["chat", "simple", "file"]
     style_template: str | None = None
     """The Jinja that writes the only message, in every style but chat."""
@@ -52,20 +52,6 @@ class Prompting(BaseModel):
         return cls.model_validate(
             values | {"prompt_style": kind, "style_template": source, "ablation": settings.ablation}
         )
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        path = folder / FILE_NAME
-        stored = read_config(path)
-        refuse_newer_format(path, stored, FORMAT_VERSION)
-        try:
-            return cls.model_validate(stored)
-        except ValidationError as error:
-            fault = error.errors()[0]
-            raise UserError(f"{path} is damaged: {fault['loc'][0]}: {fault['msg']}. Export the model again.") from error
-
-    def save(self, folder: Path) -> None:
-        write_json(folder / FILE_NAME, self.model_dump(mode="json"))
 
     def person(self, choice: str | None) -> Person:
         """By name, id or number from 1. Default: the first."""

@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jinja2 import TemplateError
 
@@ -16,9 +16,7 @@ from shardtune.configs.errors import UserError, first_line
 from shardtune.data.dialogue.items import Role, ToolCall, Turn
 from shardtune.data.dialogue.render.encoding import CUT, PromptEncoder
 from shardtune.data.dialogue.render.tools import CALL_SHAPES, CallShape, tools_as_text, turn_as_text
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from shardtune.data.tokenizer import Tokenizer
 
 OPENING_TURN = "Start the conversation."
 """Leads a context that is empty or opens with the target, where the template needs a user turn first."""
@@ -47,7 +45,7 @@ _END_OF_THOUGHT = "\n</think>\n\n"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", opening_turn: str = OPENING_TURN) -> None:
+    def __init__(self, tokenizer: Tokenizer, opening_turn: str = OPENING_TURN) -> None:
         self.tokenizer, self.opening_turn = tokenizer, opening_turn
         self.call_shape: CallShape | None = None
         self.reasoning_key: str | None = None

@@ -14,7 +14,8 @@ from shardtune.configs.errors import RunError
 from shardtune.data.storage import load_modes
 from shardtune.data.storage.free_memory import free_on_host
 from shardtune.data.storage.load_modes import place
-from shardtune.data.storage.rows import Rows, StoredArray, on_host
+from shardtune.data.storage.rows import Rows, on_host
+from shardtune.data.storage.stored_array import StoredArray
 
 GIB = 1 << 30
 

@@ -119,5 +119,5 @@ def test_more_shards_than_can_stay_mapped_give_the_same_windows_unmapped(monkeyp
     windows = Windows(counting([7, 1, 2, 30, 9, 12]), 4, 3, 1000, seed=0)
     mapped = epoch_order(windows, 1), targets_of(windows.rank_batches(1, range(15), 0, 1))
     monkeypatch.setattr("shardtune.data.tokens.stream._MAPPED_AT_ONCE", 2)
-    monkeypatch.setattr(Stream, "_ids", None)
+    monkeypatch.setattr(windows.stream.tokens, "part", None)
     assert (epoch_order(windows, 1), targets_of(windows.rank_batches(1, range(15), 0, 1))) == mapped

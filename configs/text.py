@@ -1,0 +1,65 @@
+"""Users' files as text."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from xopen import xopen
+
+from shardtune.configs.errors import UserError
+
+FENCE = re.compile(r"^```\w*$", re.MULTILINE)
+"""A Markdown fence, as stands around text that was copied from a chat window or a page."""
+
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
+}
+_DAMAGE = ("EOFError", "BadGzipFile", "IsalError", "error", "LZMAError", "ZstdError")
+"""The decompressors' errors, by name, as xopen chooses among libraries that may not all be installed."""
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read `path` into a message that names it."""
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ in _DAMAGE:
+            raise UserError(f"{path} is damaged or cut off ({error}). Copy or compress it again.") from error
+        if isinstance(error, OSError):
+            raise UserError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Open UTF-8, UTF-16 or UTF-32 text, compressed or not, with or without a byte-order mark, with any line ends.
+
+    Other encodings cannot be told from each other by their bytes, so they are refused and not guessed.
+    """
+    with reading(path), os.fdopen(os.open(path, os.O_RDONLY), "rb") as nameless:  # or xopen would trust the suffix
+        file: Any = xopen(nameless, "rb", threads=0)
+        if (start := file.peek(4)[:4]) in _NOT_TEXT:
+            raise UserError(f"{path} is not text: it is {_NOT_TEXT[start]}.")
+        with io.TextIOWrapper(file, json.detect_encoding(start)) as text:
+            try:
+                yield text
+            except UnicodeDecodeError as error:
+                text.seek(0)
+                text.reconfigure(errors="replace")
+                line = next((number for number, line in enumerate(text, start=1) if "\ufffd" in line), 1)
+                raise UserError(
+                    f"{path}, line {line}: not {error.encoding.upper()} text. Save the file as UTF-8: in Excel as "
+                    "CSV UTF-8, or with `iconv -f ITS_ENCODING -t UTF-8`."
+                ) from error
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
