@@ -12,7 +12,8 @@ from benchmarks.peers.inputs import PERSONA_CHAT, TOKENIZER, stock_template
 from benchmarks.peers.jobs import DIALOGUES
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.trees import Forest
-from shardtune.trainers.plan import open_task
+from shardtune.data.examples import Layout
+from shardtune.trainers.resolve import open_task
 
 SAMPLES_A_RANK, STEPS = 64, 50
 
@@ -21,11 +22,11 @@ def balance(examples, ranks):
     """Over whole steps: the fullest rank's tokens over the mean, and the tokens over those of one uncut forest."""
     total = min(SAMPLES_A_RANK * ranks, len(examples))
     starts = range(0, len(examples) - total + 1, total)
-    by_rank, by_round, repeated = [], [], []
+    layout, by_rank, by_round, repeated = Layout(TrainSettings().batch_size, world_size=ranks), [], [], []
     for step in range(STEPS):
         epoch, start = 1 + step // len(starts), starts[step % len(starts)]
         samples = examples.chosen(epoch, range(start, start + total))
-        tokens = np.array([part.tokens for part in examples.pack(samples, ranks)]).reshape(-1, ranks)
+        tokens = np.array([part.tokens for part in examples.pack(samples, layout)]).reshape(-1, ranks)
         by_rank.append(tokens.sum(0).max() / tokens.sum(0).mean())
         by_round.append(tokens.max(1).sum() / tokens.sum(0).mean())  # ranks meet after every micro-batch
         repeated.append(tokens.sum() / Forest.of(samples).tokens)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.measure import best_seconds, print_table
 from shardtune.configs.features import SHUFFLE_WINDOW
+from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import ShardSet, shard_name
@@ -57,15 +58,15 @@ def main():
         def through_loader(mode, threads=True):
             shards = ShardSet.open(folder)
             place(list(shards.arrays.values()), mode, ranks)
-            examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), BATCH, SHUFFLE_WINDOW)
+            examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), SHUFFLE_WINDOW)
             epochs = iter(range(1, flags.repeats + 1))  # each works out an order of its own
 
             def epoch():
                 number = next(epochs)
                 spans = ((number, range(rows)[start : start + BATCH]) for start in range(0, rows, BATCH))
-                return (
-                    feed(examples, spans, ranks) if threads else (examples.rank_batches(*span, 0, 1) for span in spans)
-                )
+                if threads:
+                    return feed(examples, spans, Layout(BATCH), ranks.device)
+                return (examples.rank_batches(*span, Layout(BATCH)) for span in spans)
 
             return epoch
 

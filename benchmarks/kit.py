@@ -19,15 +19,8 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 _FROM_SOURCE = ["deepspeed"]  # as pure Python: none of its ops is needed
 _WHEELS = [
-    *(
-        "hjson",
-        "platformdirs",
-        "pydantic",
-        "pydantic-core",
-        "annotated-types",
-        "typing-extensions",
-        "typing-inspection",
-    ),
+    *("hjson", "platformdirs", "xopen", "isal", "zlib-ng", "backports.zstd"),
+    *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("wandb", "cwevals", "distro", "sniffio", "opentelemetry-api", "opentelemetry-sdk", "opentelemetry-proto"),
     *("opentelemetry-exporter-otlp-proto-common", "opentelemetry-semantic-conventions"),
     *("trl", "datasets", "dill", "multiprocess", "liger-kernel"),

@@ -20,6 +20,7 @@ from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.examples import Layout
 from shardtune.data.storage.cache import SETTLED_SECONDS
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.data.tokens.corpus import open_corpus
@@ -77,7 +78,7 @@ def prepare(folder, scale):
 
 def windows_of(folder, seed):
     corpus = open_corpus(TrainSettings.parse({"data": folder, "val_ratio": 0}), VOCAB_SIZE, get_tokenizer=None)
-    return Windows(corpus.train, LENGTH, BATCH_SIZE, VOCAB_SIZE, seed)
+    return Windows(corpus.train, LENGTH, VOCAB_SIZE, seed)
 
 
 def loader(folder, scale, steps=40):
@@ -95,7 +96,7 @@ def loader(folder, scale, steps=40):
     def as_ours(windows, epochs):
         epoch = next(epochs)
         for start in range(0, steps * WINDOWS_A_STEP, WINDOWS_A_STEP):
-            windows.rank_batches(epoch, range(start, start + WINDOWS_A_STEP), 0, 1)
+            windows.rank_batches(epoch, range(start, start + WINDOWS_A_STEP), Layout(BATCH_SIZE))
 
     ways = {"nanoGPT's `get_batch`, 1 file": partial(as_nanogpt, np.random.default_rng(0))}
     for shards in (1, 100, 10_000):
@@ -118,7 +119,7 @@ def opening(folder, scale):
         made = shards
 
         def first_step():
-            windows_of(folder, seed=0).rank_batches(1, range(WINDOWS_A_STEP), 0, 1)
+            windows_of(folder, seed=0).rank_batches(1, range(WINDOWS_A_STEP), Layout(BATCH_SIZE))
 
         plain = best_seconds(lambda: [len(np.load(path, mmap_mode="r")) for path in folder.iterdir()], repeats=2)
         seconds = best_seconds(first_step, repeats=2)
@@ -144,7 +145,7 @@ def cache(folder, scale):
 
     def open_text():
         stream = open_corpus(settings("text.jsonl"), VOCAB_SIZE, lambda: tokenizer).train
-        return Windows(stream, LENGTH, BATCH_SIZE, VOCAB_SIZE)
+        return Windows(stream, LENGTH, VOCAB_SIZE)
 
     time.sleep(SETTLED_SECONDS)  # the digest of a file that is still being written is not remembered
     rows = []

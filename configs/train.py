@@ -12,6 +12,8 @@ from shardtune.configs.features import FeatureSettings
 from shardtune.configs.tokens import TokenizerName, TokenSettings
 
 FORMAT_VERSION = 1
+LENGTH = {"max_epochs", "max_steps"}
+"""The settings that a named checkpoint may be extended by."""
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -67,6 +69,11 @@ class DataSettings(Settings):
         "auto", description="Where the data is held. auto takes the fastest place that it fits in."
     )
     seed: int = Field(42, ge=0, lt=2**32, description="Decides the validation split and the order of examples.")
+
+    @property
+    def example_size(self) -> int:
+        """How many of what --total_batch_size counts are one example."""
+        return self.max_length if self.task == "tokens" else 1
 
 
 class BatchSettings(Settings):
@@ -162,23 +169,46 @@ class OutputSettings(Settings):
     format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="The version of a config file.")
 
 
+class LanguageModelSettings(LoraSettings, ModelSettings):
+    """What loading and exporting a language model take."""
+
+
+class DialogueDataSettings(PackingSettings, SampleSettings, CacheSettings, DataSettings):
+    """What preparing dialogues takes."""
+
+
+class TokenDataSettings(TokenSettings, CacheSettings, DataSettings):
+    """What opening token shards or raw text takes."""
+
+
+class FeatureDataSettings(FeatureSettings, CacheSettings, DataSettings):
+    """What opening feature shards takes."""
+
+
+class ScheduleSettings(DurationSettings, OptimizerSettings):
+    """What decides the steps and their learning rates."""
+
+
 class TrainSettings(
     OutputSettings,
     CheckpointSettings,
     EngineSettings,
-    DurationSettings,
-    OptimizerSettings,
+    ScheduleSettings,
     BatchSettings,
-    FeatureSettings,
-    TokenSettings,
-    PackingSettings,
-    SampleSettings,
-    CacheSettings,
-    DataSettings,
-    LoraSettings,
-    ModelSettings,
+    FeatureDataSettings,
+    TokenDataSettings,
+    DialogueDataSettings,
+    LanguageModelSettings,
 ):
-    """Everything that `train` takes."""
+    """Everything that `train` takes. `trainers/resolve.py` makes a run's from those asked for."""
+
+    def unused(self, task: str | None) -> set[str]:
+        """The names of the settings that have no effect on a run of `task`."""
+        own = {"dialogue": DialogueDataSettings, "tokens": TokenDataSettings, "features": FeatureDataSettings}
+        names = {name for group in own.values() for name in group.model_fields} - own[str(task)].model_fields.keys()
+        if task == "features":
+            names |= {"from_scratch", "tokenizer", "max_length", "compile"}
+        return names if self.use_lora else names | LoraSettings.__annotations__.keys() - {"use_lora"}
 
     @model_validator(mode="after")
     def _check_dtypes(self) -> Self:

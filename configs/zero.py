@@ -7,15 +7,13 @@ that flag, so the settings stay the one source of truth, and the engine's config
 import logging
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.files import read_config
-from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.train import TrainSettings
 
 log = logging.getLogger(__name__)
-
-S = TypeVar("S", bound=TrainSettings)
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("zero*.json"))}
 
@@ -50,38 +48,33 @@ def read_zero_config(name: str) -> dict[str, Any]:
     return _resolve_auto(config, read_config(PRESETS[f"zero{int(stage)}"]))
 
 
-def adopt_zero_config(settings: S, example_size: int = 1) -> S:
-    """`settings` with the values that their DeepSpeed file states. A value that contradicts a flag is refused.
+def stated_settings(name: str, example_size: int, trains: bool) -> dict[str, tuple[str, Any]]:
+    """A key of the preset or file `name` -> the setting that it stands for, and its value.
 
     The file counts batches in examples, each of which is `example_size` of what --total_batch_size counts.
     """
-    config = read_zero_config(settings.deepspeed)
-    if isinstance(settings, EvalSettings):  # what it says of batches and updates is about training
-        config = {key: config[key] for key in ("bf16", "fp16") if key in config}
-    elif not _lookup(read_config(_locate(settings.deepspeed)), "zero_optimization.stage"):
-        log.info(
-            "%s asks for no ZeRO stage, and runs as ZeRO-1: the same update and traffic, in less memory.",
-            settings.deepspeed,
-        )
-    stated = _stated_settings(config, settings.deepspeed)
+    config = read_zero_config(name)
+    stated = {kind: ("precision", kind) for kind in ("bf16", "fp16") if _lookup(config, f"{kind}.enabled")}
+    if not trains:
+        return stated
+    if not _lookup(read_config(_locate(name)), "zero_optimization.stage"):
+        log.info("%s asks for no ZeRO stage, and runs as ZeRO-1: the same update and traffic, in less memory.", name)
+    stated |= {key: (flag, _lookup(config, key)) for key, flag in _FLAG_OF_KEY.items()}
+    for index, beta in enumerate(_lookup(config, "optimizer.params.betas") or ()):
+        stated[f"optimizer.params.betas[{index}]"] = (f"adam_beta{index + 1}", beta)
+    if (optimizer := _lookup(config, "optimizer.type")) and str(optimizer).lower() not in ("adam", "adamw"):
+        raise UserError(f"{name}: optimizer.type is {optimizer}, but shardtune trains with AdamW. Remove it.")
+    if scheduler := _lookup(config, "scheduler.type"):
+        if scheduler not in _SCHEDULES:
+            raise UserError(f"{name}: scheduler.type is {scheduler}; it must be one of {', '.join(_SCHEDULES)}.")
+        stated["scheduler.type"] = ("lr_schedule", _SCHEDULES[scheduler])
     if examples := config.get("train_batch_size"):
         stated["train_batch_size"] = ("total_batch_size", examples * example_size)
-    for key, (name, value) in stated.items():
-        chosen = settings.given().get(name, "auto")
-        settings = settings.with_values(**{name: value})
-        if chosen not in ("auto", getattr(settings, name)):
-            raise UserError(
-                f"{settings.deepspeed} sets {key} to {value}, but --{name} is {chosen}. "
-                'Make them agree, or write "auto" in the file.'
-            )
-    if _lookup(config, f"{settings.precision}.enabled") is False:
-        raise UserError(
-            f"{settings.deepspeed} sets {settings.precision}.enabled to false, but --precision is "
-            f'{settings.precision}. Make them agree, or write "auto" in the file.'
-        )
-    if _lookup(config, "bf16.enabled") is False and settings.precision == "auto":
-        settings = settings.with_values(precision="fp32")
-    return settings
+    return {key: (flag, value) for key, (flag, value) in stated.items() if value is not None}
+
+
+def turns_off(name: str, precision: str) -> bool:
+    return _lookup(read_zero_config(name), f"{precision}.enabled") is False
 
 
 def engine_config(settings: TrainSettings, accumulation_steps: int, world_size: int = 1) -> dict[str, Any]:
@@ -113,23 +106,6 @@ def _locate(name: str) -> Path:
             f"--deepspeed {name} is neither a file nor a preset ({', '.join(PRESETS)}).{suggestion(name, PRESETS)}"
         )
     return path
-
-
-def _stated_settings(config: Mapping[str, Any], source: str) -> dict[str, tuple[str, Any]]:
-    """The file's key -> (the setting that it stands for, its value)."""
-    stated = {key: (name, _lookup(config, key)) for key, name in _FLAG_OF_KEY.items()}
-    for index, beta in enumerate(_lookup(config, "optimizer.params.betas") or ()):
-        stated[f"optimizer.params.betas[{index}]"] = (f"adam_beta{index + 1}", beta)
-    for precision in ("bf16", "fp16"):
-        if _lookup(config, f"{precision}.enabled"):
-            stated[precision] = ("precision", precision)
-    if (optimizer := _lookup(config, "optimizer.type")) and str(optimizer).lower() not in ("adam", "adamw"):
-        raise UserError(f"{source}: optimizer.type is {optimizer}, but shardtune trains with AdamW. Remove it.")
-    if scheduler := _lookup(config, "scheduler.type"):
-        if scheduler not in _SCHEDULES:
-            raise UserError(f"{source}: scheduler.type is {scheduler}; it must be one of {', '.join(_SCHEDULES)}.")
-        stated["scheduler.type"] = ("lr_schedule", _SCHEDULES[scheduler])
-    return {key: (name, value) for key, (name, value) in stated.items() if value is not None}
 
 
 def _lookup(config: Mapping[str, Any], dotted_key: str) -> Any:

@@ -8,13 +8,24 @@ Batch = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Layout:
+    """How a step is cut into micro-batches. It changes the speed, and never the update."""
+
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    trees: bool = True
+    """Whether the model takes dialogues as prefix trees. Every model takes them as padded rows."""
+
+
+@dataclass(frozen=True)
 class RankBatches:
     """One rank's part of a step. The counts are those of the whole step, and so the same on every rank."""
 
     micro_batches: list[Batch]
-    """As many on every rank, because ZeRO communicates in each: a rank with too little gets filler of zero weight."""
-    supervised: int
-    """The items, such as target tokens, that the step's loss is the mean of."""
+    """All ranks get equally many, as ZeRO communicates in each: a rank with too little gets filler of zero weight."""
+    supervised: float
+    """What the step's summed loss is divided by, such as the count of its target tokens."""
     samples: int
     tokens: int
     """The tokens that are computed, so shared ones count once."""
@@ -25,9 +36,7 @@ class RankBatches:
 class Examples(Protocol):
     """A split of a task's data, in an order that depends on the epoch and on nothing about the ranks."""
 
-    batch_size: int
-
     def __len__(self) -> int: ...
 
-    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
-        """The part that `rank` takes of the examples at `positions` in this epoch's order. Threads may overlap."""
+    def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
+        """The rank's part of the examples at `positions` in this epoch's order. Several threads may call it."""

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
-from shardtune.data.dialogue.batches import DialogueExamples
 from shardtune.data.dialogue.render.chat import prompt_ids
+from shardtune.data.examples import Layout
 from shardtune.data.features.dataset import ShardDataset
 from shardtune.trainers.distributed.hardware import device_at_hand
 from shardtune.trainers.features.model import FeatureModel
-from shardtune.trainers.plan import make_plan, open_task
+from shardtune.trainers.plan import make_plan
+from shardtune.trainers.resolve import open_task
 
 __all__ = [
     "FeatureModel",
@@ -60,9 +61,8 @@ def steps(
     examples, size = {"train": plan.task.train, "val": plan.task.val}[split], plan.batching.examples_per_step
     if examples is None:
         return
-    if isinstance(examples, DialogueExamples):
-        examples.packing = "rows"
+    layout = Layout(plan.settings.batch_size, rank, world_size, trees=False)
     for start in range(0, len(examples), size):
-        batches = examples.rank_batches(epoch, range(start, min(start + size, len(examples))), rank, world_size)
+        batches = examples.rank_batches(epoch, range(start, min(start + size, len(examples))), layout)
         tensors = [{name: torch.as_tensor(array) for name, array in batch.items()} for batch in batches.micro_batches]
-        yield tensors, batches.supervised
+        yield tensors, int(batches.supervised)

@@ -10,11 +10,16 @@ from shardtune.launch.console import command
 def main(settings: PlanSettings) -> None:
     """Show a run's samples, steps, memory and time. Takes train's flags, loads no weights and needs no GPU."""
     from shardtune.trainers.distributed.hardware import device_to_plan_for
+    from shardtune.trainers.estimate import table
     from shardtune.trainers.plan import estimate_without_data, make_plan
 
-    work_out = estimate_without_data if settings.model and not settings.data else make_plan
-    planned = work_out(settings, settings.world_size, device_to_plan_for(settings.gpu))
-    print(json.dumps(planned.as_json()) if settings.as_json else "\n".join(planned.lines()))
+    machine = settings.world_size, device_to_plan_for(settings.gpu)
+    if settings.model and not settings.data:
+        estimate = estimate_without_data(settings, *machine)
+        print(json.dumps(table.as_json(estimate)) if settings.as_json else "\n".join(table.lines(estimate)))
+    else:
+        plan = make_plan(settings, *machine)
+        print(json.dumps(plan.as_json()) if settings.as_json else "\n".join(plan.lines()))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from shardtune.launch.console import command, printable
 @command("preview", PreviewSettings)
 def main(settings: PreviewSettings) -> None:
     """Show samples as the model sees them, with the trained tokens between ⟦ and ⟧. Takes train's flags."""
-    from shardtune.trainers.plan import open_task
+    from shardtune.trainers.resolve import open_task
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its escape
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -3,7 +3,6 @@
 import io
 import math
 import sys
-from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
@@ -14,18 +13,18 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.config import DeepSpeedConfigError
 from pydantic import ValidationError
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import OptimizerSettings
 from shardtune.data.examples import Batch, RankBatches
-from shardtune.trainers.distributed.deepspeed_private import always_zero_optimizer, skip_shared_memory_op
+from shardtune.trainers.distributed import deepspeed_private
+from shardtune.trainers.distributed.deepspeed_private import full_shape
 from shardtune.trainers.distributed.offload import cores_of_rank, pin_exact_sizes, using_threads
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.distributed.weights import expert_blocks, full_shape
+from shardtune.trainers.distributed.weights import expert_blocks
 from shardtune.trainers.plan import Plan
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,7 +32,8 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Update:
-    loss: float
+    means: dict[str, float]
+    """Each of the module's sums, "loss" among them, over the step's supervised items."""
     grad_norm: float
     """Before clipping."""
     applied: bool
@@ -52,7 +52,7 @@ class Engine:
         if dtype not in deepspeed.get_accelerator().supported_dtypes():
             raise UserError(f"--precision {settings.precision} is not supported on this device. Leave it at auto.")
         if ranks.device.type == "cpu":
-            skip_shared_memory_op()
+            deepspeed_private.skip_shared_memory_op()
         if offloads := bool(plan.estimate.memory.offloaded):
             pin_exact_sizes()
 
@@ -64,26 +64,22 @@ class Engine:
                 self.module = plan.task.load_model(dtype)
             _keep_experts_together(self.module)
             optimizer = _adamw(self.module, settings) if trains else None
-            with always_zero_optimizer():
+            with deepspeed_private.always_zero_optimizer():
                 self.deepspeed, *_ = deepspeed.initialize(
                     model=self.module, optimizer=optimizer, config=deepcopy(config)
                 )
         self.optimizer_threads = cores_of_rank(ranks) if offloads else torch.get_num_threads()
         torch.manual_seed(settings.seed + 1 + ranks.rank)  # dropout differs between ranks
-        # ZeRO communicates in a group of its own, which does not inherit the default group's limit.
-        groups: list[Any] = [dist.group.WORLD, self.deepspeed.data_parallel_group]
-        for group in groups:
+        for group in deepspeed_private.process_groups(self.deepspeed):
             group.set_timeout(timedelta(seconds=settings.stall_timeout))
 
     def update(self, batches: RankBatches, learning_rate: float) -> Update:
         """One optimiser step on the mean loss over all ranks' supervised items."""
         self.deepspeed.train()
         weight = self.ranks.world_size / batches.supervised  # DeepSpeed averages gradients over ranks
-        total = torch.zeros((), dtype=torch.float64, device=self.ranks.device)
+        totals: dict[str, Tensor] = {}
         for batch in batches.micro_batches:
-            loss = self.deepspeed(**self._on_device(batch))["loss"]
-            self.deepspeed.backward(loss * weight, scale_wrt_gas=False)
-            total += loss.detach()
+            self.deepspeed.backward(self._forward(batch, totals)["loss"] * weight, scale_wrt_gas=False)
         for group in self.deepspeed.optimizer.param_groups:
             group["lr"] = learning_rate
         with using_threads(self.optimizer_threads):  # torchrun leaves each rank one
@@ -91,17 +87,16 @@ class Engine:
 
         applied = self.deepspeed.was_step_applied()
         grad_norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.inf
-        return Update(self.ranks.sum(total).item() / batches.supervised, grad_norm, applied)
+        means = {name: self.ranks.sum(total).item() / batches.supervised for name, total in totals.items()}
+        return Update(means, grad_norm, applied)
 
-    def sums(self, steps: Iterable[RankBatches]) -> tuple[dict[str, Tensor], int]:
+    def sums(self, steps: Iterable[RankBatches]) -> tuple[dict[str, Tensor], float]:
         """What the module returns, summed over all ranks' batches, and the count of supervised items."""
-        totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self.ranks.device))
-        supervised = 0
+        totals, supervised = dict[str, Tensor](), 0.0
         for batches in steps:
             supervised += batches.supervised
             for batch in batches.micro_batches:
-                for name, value in self.deepspeed(**self._on_device(batch)).items():
-                    totals[name] = totals[name] + value.double()
+                self._forward(batch, totals)
         return {name: self.ranks.sum(total) for name, total in totals.items()}, supervised
 
     @contextmanager
@@ -109,8 +104,7 @@ class Engine:
         self.deepspeed.eval()
         with torch.no_grad():
             yield
-        if self.deepspeed.zero_optimization_stage() == 3:  # it may hold weights for a backward pass that will not come
-            self.deepspeed.optimizer.empty_partition_cache()
+        deepspeed_private.release_gathered_weights(self.deepspeed)
 
     def state(self) -> dict[str, Tensor]:
         """The module's state dict, perhaps partitioned. Under LoRA it is the adapter's alone."""
@@ -130,8 +124,12 @@ class Engine:
     def close(self) -> None:
         self.deepspeed.destroy()
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return {name: tensor.to(self.ranks.device, non_blocking=True) for name, tensor in batch.items()}
+    def _forward(self, batch: Batch, totals: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The module's sums, which are also added to `totals`."""
+        on_device = {name: tensor.to(self.ranks.device, non_blocking=True) for name, tensor in batch.items()}
+        sums: dict[str, Tensor] = self.deepspeed(**on_device)
+        totals |= {name: totals.get(name, 0) + value.detach().double() for name, value in sums.items()}
+        return sums
 
 
 def _check_config(config: dict[str, Any], source: str) -> None:
@@ -141,7 +139,7 @@ def _check_config(config: dict[str, Any], source: str) -> None:
     except ValidationError as error:
         faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
         raise UserError(f"DeepSpeed refuses {source}. {faults}.") from error
-    except (AssertionError, ValueError, TypeError, DeepSpeedConfigError) as error:
+    except (AssertionError, ValueError, TypeError, deepspeed.DeepSpeedConfigError) as error:
         raise UserError(f"DeepSpeed refuses {source}: {error}") from error
 
 
@@ -163,7 +161,7 @@ def _keep_experts_together(module: nn.Module) -> None:
         deepspeed.utils.set_z3_leaf_modules(module, list(blocks))
 
 
-def _adamw(module: nn.Module, settings: TrainSettings) -> torch.optim.AdamW:
+def _adamw(module: nn.Module, settings: OptimizerSettings) -> torch.optim.AdamW:
     decayed, others = list[nn.Parameter](), list[nn.Parameter]()
     for name, parameter in module.named_parameters():
         if parameter.requires_grad:

@@ -13,7 +13,7 @@ from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.run_folder import DESCRIPTION
-from shardtune.trainers.plan import TASKS
+from shardtune.trainers.tasks import TASKS
 
 
 def write_model(
@@ -36,7 +36,7 @@ def export_checkpoint(asked: ExportSettings) -> Checkpoint:
     # Whether code may run is for the one who exports to say, and not for the checkpoint.
     chosen = asked.model_dump(include={"model", "merge_lora", "trust_remote_code"}, exclude_none=True)
     write_model(
-        checkpoint.state.train_settings().with_values(**chosen),
+        TrainSettings.parse(checkpoint.state.settings | chosen),
         lambda draft: shutil.copytree(checkpoint.folder / DESCRIPTION, draft, dirs_exist_ok=True),
         Partitions(checkpoint.folder).state_dict(),
         checkpoint.state.progress.step,

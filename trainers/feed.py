@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import torch
 
-from shardtune.data.examples import Examples, RankBatches
+from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.prefetch import map_ahead
-from shardtune.trainers.distributed.ranks import Ranks
 
 
-def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -> Iterator[RankBatches]:
+def feed(
+    examples: Examples, spans: Iterable[tuple[int, range]], layout: Layout, device: torch.device
+) -> Iterator[RankBatches]:
     """This rank's batches, as tensors, of each span: an epoch and positions in its order."""
 
     def build(span: tuple[int, range]) -> RankBatches:
-        batches = examples.rank_batches(*span, ranks.rank, ranks.world_size)
+        batches = examples.rank_batches(*span, layout)
         tensors = [{name: tensor(array) for name, array in batch.items()} for batch in batches.micro_batches]
         return replace(batches, micro_batches=tensors)
 
@@ -24,7 +25,7 @@ def feed(examples: Examples, spans: Iterable[tuple[int, range]], ranks: Ranks) -
 
     def choose_device() -> None:
         if on_gpu:  # a new thread starts on GPU 0, and would open a context there to pin memory
-            torch.cuda.set_device(ranks.device)
+            torch.cuda.set_device(device)
 
-    on_gpu = ranks.device.type == "cuda"
+    on_gpu = device.type == "cuda"
     yield from map_ahead(build, spans, choose_device)

@@ -2,9 +2,11 @@
 
 import logging
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from shardtune.configs.errors import RunError
+from shardtune.data.examples import Layout
 from shardtune.trainers.checkpoints.checkpointer import Checkpointer
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.signals import Signals
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Loop:
     plan: Plan
+    layout: Layout
     engine: Engine
     ranks: Ranks
     tracker: Tracker
@@ -39,7 +42,8 @@ class Loop:
             self.conclude_step()
 
         numbers = range(progress.step + 1, schedule.total_steps + 1)
-        steps = feed(task.train, ((step.epoch, step.positions) for step in map(schedule.step, numbers)), self.ranks)
+        spans = ((step.epoch, step.positions) for step in map(schedule.step, numbers))
+        loader = feed(task.train, spans, self.layout, self.ranks.device)
         speedometer = Speedometer(self.ranks)
         for step in map(schedule.step, numbers):
             if progress.is_out_of_patience(settings.early_stopping_patience):
@@ -48,16 +52,16 @@ class Loop:
             self.signals.check()
 
             speedometer.start()
-            batches = next(steps)
+            batches = next(loader)
             speedometer.data_is_ready()
             update = self.engine.update(batches, step.learning_rate)
             progress.count_step(update.applied)
             progress.unrecorded = {
-                "train/loss": update.loss,
+                **{f"train/{name}": mean for name, mean in update.means.items()},
                 "train/lr": step.learning_rate,
                 "train/grad_norm": update.grad_norm,
                 "train/skipped_steps": progress.skipped_steps,
-                **speedometer.read(batches, task.flops(batches)),
+                **speedometer.read(batches, task.footprint.flops(batches)),
             }
             self.conclude_step()
             self.checkpoints.save_if_due()
@@ -77,11 +81,11 @@ class Loop:
 
     def evaluate(self) -> dict[str, float]:
         """Score every validation example once, and export the model if it is the best so far."""
-        task = self.plan.task
+        plan, task = self.plan, self.plan.task
         with self.engine.inference():
             # An evaluation can outlast a scheduler's notice, so signals are heeded in it too.
-            scores = score(self.plan, self.engine, task.val, lambda _: self.signals.check()) if task.val else {}
-            self.tracker.show(self.progress.step, task.generate(self.ranks))
+            scores = score(plan, self.layout, self.engine, task.val, lambda _: self.signals.check()) if task.val else {}
+            self.tracker.show(self.progress.step, task.generate(self.engine.module, self.ranks))
         if scores:
             self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
         if self.progress.best_step == self.progress.step:
@@ -91,7 +95,8 @@ class Loop:
     def export(self) -> None:
         weights, plan = self.engine.full_weights(), self.plan
         if self.ranks.is_main:
-            write_model(plan.settings, plan.task.describe_model, weights, self.progress.step, self.model_folder)
+            describe = partial(plan.task.describe_model, self.engine.module)
+            write_model(plan.settings, describe, weights, self.progress.step, self.model_folder)
 
     def tolerate_skipped_step(self) -> None:
         # fp16 finds its loss scale by halving it at each overflow, from 2^16.

@@ -6,6 +6,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
+from shardtune.data.storage.load_modes import place
 from shardtune.trainers.checkpoints.checkpointer import Checkpointer
 from shardtune.trainers.checkpoints.resume import ResumePoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
@@ -13,13 +14,13 @@ from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.distributed import torchrun
 from shardtune.trainers.distributed.backends import backends_for
-from shardtune.trainers.distributed.failures import explaining_memory
 from shardtune.trainers.distributed.hardware import smallest_device
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.signals import Interrupted, Signals
 from shardtune.trainers.engine import Engine
+from shardtune.trainers.estimate.out_of_memory import explaining_memory
 from shardtune.trainers.loop import Loop
-from shardtune.trainers.plan import Plan
+from shardtune.trainers.plan import Plan, make_plan
 from shardtune.trainers.tracking.tracker import MainTracker, Tracker
 from shardtune.trainers.train_state import TrainState
 
@@ -33,7 +34,8 @@ def run_training(settings: TrainSettings) -> Path:
         resume = ranks.from_main(lambda: _claim(settings, held))
         if ranks.world_size > ranks.local_size and settings.save_checkpoints:
             resume.folder.check_shared(ranks)
-        plan = resume.plan(settings, ranks.world_size, smallest_device(ranks))
+        earlier = resume.earlier.train_settings() if resume.earlier else None
+        plan = make_plan(settings, ranks.world_size, smallest_device(ranks), earlier)
         ranks.check_same("data", plan.task.fingerprint)
         state = ranks.from_main(lambda: resume.state(plan))
         if ended := resume.ended_at(state):
@@ -68,14 +70,16 @@ def _train(
     settings: TrainSettings, plan: Plan, resume: ResumePoint, state: RunState, ranks: Ranks
 ) -> Interrupted | None:
     folder, signals, interruption = resume.folder, Signals(ranks, _how_to_go_on(settings, resume.folder)), None
-    engine = Engine(plan, ranks)
+    engine, task, memory = Engine(plan, ranks), plan.task, plan.estimate.memory
     with engine.inference():
-        paths = plan.task.speed_up(plan.task.check_model(ranks), ranks)
+        paths = task.probe(engine.module, plan.settings.batch_size, ranks)
     if taken := paths.line():
         log.info("Fast paths: %s.", taken)
     if resume.checkpoint:
         load_tensors(engine, resume.checkpoint.folder)
-    paths = paths.but(load_mode=plan.task.place_data(ranks))
+    needed = memory.peak - memory.weights
+    mode = place(task.stored, plan.settings.load_mode, ranks, training_bytes=needed, host_work=task.host_work)
+    paths, layout = paths.but(load_mode=mode), plan.layout(ranks.rank, paths)
 
     # Only now that all has loaded is the folder touched.
     ranks.from_main(lambda: folder.begin(state, plan.engine_config, resume.checkpoint))
@@ -87,7 +91,7 @@ def _train(
     with signals.deferred():
         with suppress(Interrupted), MainTracker(plan, paths, folder, state) if ranks.is_main else Tracker() as tracker:
             try:
-                Loop(plan, engine, ranks, tracker, checkpointer, signals, state.progress, folder.model).run()
+                Loop(plan, layout, engine, ranks, tracker, checkpointer, signals, state.progress, folder.model).run()
             except Interrupted as stop:
                 checkpointer.save()
                 interruption = stop

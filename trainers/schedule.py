@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import BatchSettings, ScheduleSettings
 
 _WARM_UP_SHARE = 0.03
 
@@ -19,7 +19,7 @@ class Batching:
     world_size: int
 
     @classmethod
-    def of(cls, settings: TrainSettings, world_size: int, example_size: int = 1) -> Self:
+    def of(cls, settings: BatchSettings, world_size: int, example_size: int = 1) -> Self:
         total, batch_size = settings.total_batch_size, settings.batch_size
         if accumulation := settings.gradient_accumulation_steps:
             if settings.auto_batch_size:
@@ -72,7 +72,7 @@ class Step:
 class Schedule:
     """Every step is a function of its number, and of nothing about the ranks."""
 
-    settings: TrainSettings
+    settings: ScheduleSettings
     examples: int
     examples_per_step: int
 

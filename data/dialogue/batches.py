@@ -9,11 +9,8 @@ from numpy.typing import NDArray
 
 from shardtune.data.dialogue.samples import Sample, Samples
 from shardtune.data.dialogue.trees import Forest
-from shardtune.data.examples import Batch, RankBatches
+from shardtune.data.examples import Batch, Layout, RankBatches
 from shardtune.data.order import shuffled
-
-Packing = Literal["trees", "unshared", "rows"]
-"""Prefix trees; the same packing with nothing shared; or padded rows, which every model takes."""
 
 _FILLER = [Sample(np.zeros(2, np.int32), prompt_length=2)]
 
@@ -21,9 +18,8 @@ _FILLER = [Sample(np.zeros(2, np.int32), prompt_length=2)]
 @dataclass
 class DialogueExamples:
     samples: Samples
-    batch_size: int
     max_length: int
-    packing: Packing
+    share_prefixes: bool
     shuffle_unit: Literal["conversation", "sample"] | None
     seed: int
     _orders: dict[int, NDArray[np.int64]] = field(default_factory=dict, init=False)
@@ -43,21 +39,21 @@ class DialogueExamples:
     def chosen(self, epoch: int, positions: range) -> list[Sample]:
         return [self.samples[index] for index in self.order(epoch)[positions.start : positions.stop]]
 
-    def pack(self, samples: Sequence[Sample], world_size: int) -> list[Forest]:
+    def pack(self, samples: Sequence[Sample], layout: Layout) -> list[Forest]:
         """The micro-batches of all ranks, equally many for each."""
-        if self.packing != "rows":
-            return Forest.of(samples, self.packing == "trees").split(self.batch_size * self.max_length, world_size)
-        count = -(-len(samples) // (self.batch_size * world_size)) * world_size
+        if layout.trees:
+            return Forest.of(samples, self.share_prefixes).split(layout.batch_size * self.max_length, layout.world_size)
+        count = -(-len(samples) // (layout.batch_size * layout.world_size)) * layout.world_size
         by_length = sorted(samples, key=lambda sample: len(sample.ids))  # so that little is padding
         groups = np.array_split(np.arange(len(samples)), count)
         return [Forest.of([by_length[index] for index in group], share_prefixes=False) for group in groups]
 
-    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
+    def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
         samples = self.chosen(epoch, positions)
-        parts = self.pack(samples, world_size)
-        mine = [part if part.samples else Forest.of(_FILLER) for part in parts[rank::world_size]]
+        parts = self.pack(samples, layout)
+        mine = [part if part.samples else Forest.of(_FILLER) for part in parts[layout.rank :: layout.world_size]]
         return RankBatches(
-            micro_batches=[padded_rows(part.samples) if self.packing == "rows" else part.batch() for part in mine],
+            micro_batches=[part.batch() if layout.trees else padded_rows(part.samples) for part in mine],
             supervised=sum(len(sample.ids) - sample.prompt_length for sample in samples),
             samples=len(samples),
             tokens=sum(part.tokens for part in parts),

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.extractors import Extracted, continuations, earlier_replies, expanded
 from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.dialogue.history import History, Timelines
@@ -41,7 +41,12 @@ class Counts(BaseModel):
 
 class DialogueCorpus:
     def __init__(
-        self, settings: TrainSettings, data: Sequence[Path], val_data: Sequence[Path], folder: Path, files: ExitStack
+        self,
+        settings: DialogueDataSettings,
+        data: Sequence[Path],
+        val_data: Sequence[Path],
+        folder: Path,
+        files: ExitStack,
     ) -> None:
         """Scratch files are made in `folder`, and go when `files` closes."""
         self.settings, self.counts = settings, Counts()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.corpus import Counts, DialogueCorpus
 from shardtune.data.dialogue.extractors import Extracted
 from shardtune.data.dialogue.history import History
@@ -46,12 +46,8 @@ class PreparedDialogues:
     prompting: Prompting
     entry: Entry
 
-    @property
-    def fingerprint(self) -> str:
-        return self.entry.fingerprint
 
-
-def prepare_dialogues(settings: TrainSettings, template: ChatTemplate) -> PreparedDialogues:
+def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) -> PreparedDialogues:
     data, val_data = record_files(settings.data), record_files(settings.val_data)
     data = without(data, val_data) or data
     warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")

@@ -24,14 +24,17 @@ class Forest:
     lengths: NDArray[np.int64]
     shared: NDArray[np.int64]
     """How many of each sample's first tokens are those of the sample before it."""
+    group_size: int = 1
+    """So many neighbours, such as the two sides of a preference pair, keep their order and share a micro-batch."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], share_prefixes: bool = True) -> Self:
+    def of(cls, samples: Sequence[Sample], share_prefixes: bool = True, group_size: int = 1) -> Self:
         shared = np.zeros(len(samples), np.int64)
         if share_prefixes:
-            samples = sorted(samples, key=lambda sample: sample.ids.tobytes())
+            firsts = sorted(range(0, len(samples), group_size), key=lambda first: samples[first].ids.tobytes())
+            samples = [sample for first in firsts for sample in samples[first : first + group_size]]
             shared[1:] = [_common_length(before.ids, after.ids) for before, after in pairwise(samples)]
-        return cls(samples, np.array([len(sample.ids) for sample in samples], np.int64), shared)
+        return cls(samples, np.array([len(sample.ids) for sample in samples], np.int64), shared, group_size)
 
     @property
     def tokens(self) -> int:
@@ -45,26 +48,27 @@ class Forest:
     def split(self, capacity: int, multiple_of: int) -> list["Forest"]:
         """The fewest parts of at most `capacity` tokens whose count is a multiple as asked, the largest made as
         small as can be. A tree that is cut repeats its trunk; parts that are not needed are empty."""
-        added = np.cumsum(self.lengths - self.shared)
+        by_group = (self.lengths - self.shared).reshape(-1, self.group_size).sum(1)
+        added, alone = by_group.cumsum(), by_group + self.shared[:: self.group_size]
 
         def bounds(limit: int) -> list[int]:
             cuts = [0]
             while (first := cuts[-1]) < len(added):
-                cuts.append(int(added.searchsorted(added[first] - self.lengths[first] + limit, side="right")))
+                cuts.append(int(added.searchsorted(added[first] - alone[first] + limit, side="right")))
             return cuts
 
-        longest = int(self.lengths.max())
+        longest = int(alone.max())
         assert longest <= capacity
         count = -(-(len(bounds(capacity)) - 1) // multiple_of) * multiple_of
         limits = range(max(longest, self.tokens // count), capacity + 1)
         cuts = bounds(limits[bisect_left(limits, True, key=lambda limit: len(bounds(limit)) - 1 <= count)])
         cuts += [len(added)] * (count + 1 - len(cuts))
-        return [self._part(start, stop) for start, stop in pairwise(cuts)]
+        return [self._part(start * self.group_size, stop * self.group_size) for start, stop in pairwise(cuts)]
 
     def _part(self, start: int, stop: int) -> "Forest":
         shared = self.shared[start:stop].copy()
         shared[:1] = 0
-        return Forest(self.samples[start:stop], self.lengths[start:stop], shared)
+        return Forest(self.samples[start:stop], self.lengths[start:stop], shared, self.group_size)
 
     def batch(self) -> Batch:
         """One row of nodes. Node q attends to node k when k <= q < end[k], and node loss_at[i] predicts labels[i]."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from shardtune.configs.features import SHUFFLE_WINDOW
+from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import LABELS, REAL_ROWS, ShardSet
@@ -69,18 +70,14 @@ class ShardDataset(Dataset[Pair]):
         """
         if batch_size < 1 or not 0 <= rank < world_size:
             raise ValueError(f"Cannot make batches of {batch_size} for rank {rank} of {world_size}.")
-        examples = FeatureExamples(
-            self._arrays, Split.whole(self._arrays[LABELS].starts), batch_size, shuffle_window, seed
-        )
+        examples = FeatureExamples(self._arrays, Split.whole(self._arrays[LABELS].starts), shuffle_window, seed)
+        layout, step = Layout(batch_size, rank, world_size), batch_size * world_size
 
         def build(start: int) -> Pair:
-            [batch] = examples.rank_batches(
-                epoch, range(len(self))[start : start + step], rank, world_size
-            ).micro_batches
+            [batch] = examples.rank_batches(epoch, range(len(self))[start : start + step], layout).micro_batches
             real = batch.pop(REAL_ROWS)
             return _pair(batch if real.all() else {name: array[real] for name, array in batch.items()})
 
-        step = batch_size * world_size
         return map_ahead(build, range(0, len(self), step))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
-from shardtune.data.examples import Batch, RankBatches
+from shardtune.data.examples import Batch, Layout, RankBatches
 from shardtune.data.features.selection import Indices, Selection
 from shardtune.data.features.shards import LABELS, REAL_ROWS
 from shardtune.data.features.window import EpochOrder
@@ -22,7 +22,6 @@ Augment = Callable[[dict[str, NDArray[Any]], np.random.Generator], Mapping[str, 
 class FeatureExamples:
     arrays: Mapping[str, Rows]
     selection: Selection
-    batch_size: int
     window: int | None = None
     """How many shards are mixed. Without one, the rows keep their order."""
     seed: int = 0
@@ -46,16 +45,16 @@ class FeatureExamples:
             self._orders = {epoch: order}
         return order
 
-    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
+    def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
         """The step is cut evenly, so that no micro-batch is much shorter than the others."""
-        size = len(positions)
-        count = -(-size // (self.batch_size * world_size)) * world_size
-        mine = [positions[size * part // count : size * (part + 1) // count] for part in range(rank, count, world_size)]
-        return RankBatches([self._micro_batch(epoch, part) for part in mine], supervised=size, samples=size, tokens=0)
+        size, ranks = len(positions), layout.world_size
+        count, least = -(-size // (layout.batch_size * ranks)) * ranks, min(2, layout.batch_size, len(self))
+        mine = [positions[size * at // count : size * (at + 1) // count] for at in range(layout.rank, count, ranks)]
+        return RankBatches([self._micro_batch(epoch, real, least) for real in mine], size, samples=size, tokens=0)
 
-    def _micro_batch(self, epoch: int, real: range) -> Batch:
+    def _micro_batch(self, epoch: int, real: range, least: int) -> Batch:
         """Batch norm needs two rows, and true ones, so filler is the rows next to these in the epoch's order."""
-        size = max(len(real), min(2, self.batch_size, len(self)))
+        size = max(len(real), least)
         start = max(real.stop - size, 0)
         with self._ordering:
             rows = self.order(epoch)[range(start, start + size)]

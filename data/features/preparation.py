@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, in_units, suggestion
 from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import FeatureDataSettings
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
 from shardtune.data.features.sharding import write_shards
 from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, FeatureManifest, ShardSet, differing_columns
@@ -43,7 +43,7 @@ class PreparedFeatures:
     """The mean and spread of each array that is standardised."""
 
 
-def prepare_features(settings: TrainSettings) -> PreparedFeatures:
+def prepare_features(settings: FeatureDataSettings, standardize: bool) -> PreparedFeatures:
     shards = _open(settings.data, settings.labels, settings, "--data")
     train, val = _split(shards, _own_validation(shards, settings), settings)
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
@@ -59,15 +59,15 @@ def prepare_features(settings: TrainSettings) -> PreparedFeatures:
             write_groups(shards.labels, target, folder / "groups")
         scaled = [name for name in shards.inputs if name not in settings.integer_inputs]
         scaled += [LABELS] if target.objective == "regression" else []
-        scaling = {name: mean_and_spread(shards.arrays[name], train.split) for name in scaled if settings.standardize}
+        scaling = {name: mean_and_spread(shards.arrays[name], train.split) for name in scaled if standardize}
         lists = {name: [each.tolist() for each in pair] for name, pair in scaling.items()}
         return {"target": target.model_dump(), "scaling": lists}
 
     # The fingerprint samples the files, so their times are added to catch any edit.
     times = [part.path.stat().st_mtime_ns for each in sets for rows in each.arrays.values() for part in rows.parts]
     key = {"survey": [each.fingerprint for each in sets], "times": times, "groups": bool(settings.class_sampling)}
-    key |= settings.model_dump(include={"standardize", "integer_inputs"}) | {"objective": objective}
-    key |= settings.model_dump(include={"seed", "val_ratio"} if settings.standardize else set())
+    key |= settings.model_dump(include={"integer_inputs"}) | {"standardize": standardize, "objective": objective}
+    key |= settings.model_dump(include={"seed", "val_ratio"} if standardize else set())
     entry = cached(settings.cache_dir, f"{settings.data[0].stem}-survey", 0, settings.max_samples, key, survey)
 
     target = Target.model_validate(entry.facts["target"])
@@ -81,7 +81,7 @@ def prepare_features(settings: TrainSettings) -> PreparedFeatures:
     return PreparedFeatures(train, val, relabel, resampled, target, scaling)
 
 
-def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, flag: str) -> ShardSet:
+def _open(paths: Sequence[Path], labels: Path | None, settings: FeatureDataSettings, flag: str) -> ShardSet:
     """A shard folder as it is. A single file is sharded into the cache."""
     if len(paths) > 1:
         raise UserError(f"{flag} takes one shard folder or one file for features. `shard` joins several inputs.")
@@ -111,7 +111,7 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: TrainSettings, f
     )
 
 
-def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | None:
+def _own_validation(shards: ShardSet, settings: FeatureDataSettings) -> ShardSet | None:
     if settings.val_data:
         if (path := settings.val_data[0]).suffix.lower() == ".npy":
             raise UserError(f"--val_data {path} has no labels. Run `shardtune shard` on it, and give that folder.")
@@ -124,7 +124,7 @@ def _own_validation(shards: ShardSet, settings: TrainSettings) -> ShardSet | Non
     return None
 
 
-def _split(shards: ShardSet, own: ShardSet | None, settings: TrainSettings) -> tuple[Part, Part | None]:
+def _split(shards: ShardSet, own: ShardSet | None, settings: FeatureDataSettings) -> tuple[Part, Part | None]:
     whole = Split.whole(shards.starts, settings.max_samples)
     if own:
         return Part(shards, whole), Part(own, Split.whole(own.starts, settings.max_samples))
@@ -167,7 +167,7 @@ def group_names(target: Target) -> list[str]:
     return MASK_GROUPS if target.objective == "mask" else target.classes
 
 
-def _factors(settings: TrainSettings, target: Target) -> list[float]:
+def _factors(settings: FeatureDataSettings, target: Target) -> list[float]:
     names, factors = group_names(target), sampling_factors(settings.class_sampling)
     for name in factors.keys() - set(names):
         raise UserError(

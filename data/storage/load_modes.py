@@ -1,13 +1,4 @@
-"""--load_mode: whether data is read from its files, from one copy in each node's memory, or from each rank's GPU.
-
-A task keeps its data in `Rows`, reads it through `take` or `read`, and hands it to `place` once:
-
-    tokens = Rows([StoredArray.of_npy(path) for path in shards])
-    ids = Rows([StoredArray(raw_file, np.dtype("<u2"), (count,), offset=header_bytes)])
-
-    def place_data(self, ranks):
-        place([tokens], self.settings.load_mode, ranks, training_bytes=...)
-"""
+"""--load_mode: whether data is read from its files, from one copy in each node's memory, or from each rank's GPU."""
 
 import logging
 import mmap

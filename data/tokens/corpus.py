@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import TokenDataSettings
 from shardtune.data.io.files import expand, named, split_of, warn_of_mixed_splits, without
 from shardtune.data.storage.cache import Entry
 from shardtune.data.storage.stored_array import StoredArray
@@ -57,7 +57,7 @@ class TokenCorpus:
         return sum((Counter(source.entry.facts["dropped"]) for source in self.sources if source.entry), Counter())
 
 
-def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
+def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
     sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _train_and_val_files(settings) if files]
     train, val, rule = _split(settings, *sources)
     if settings.max_samples:
@@ -74,7 +74,7 @@ def open_corpus(settings: TrainSettings, vocab_size: int, get_tokenizer: GetToke
     return TokenCorpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
 
 
-def _train_and_val_files(settings: TrainSettings) -> tuple[list[Path], list[Path]]:
+def _train_and_val_files(settings: TokenDataSettings) -> tuple[list[Path], list[Path]]:
     """The files of --data and those of --val_data. One that both name is validated on, and not trained on."""
     files, val_files = _files(settings.data), _files(settings.val_data)
     if not any(map(is_shard, files)) and "train" in map(split_of, files):  # as wiki.train.raw beside wiki.valid.raw
@@ -109,7 +109,7 @@ def _files(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(file for files in found for file in files if is_shard(file) or is_manifest(file)))
 
 
-def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenSource:
+def _open(files: list[Path], settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenSource:
     if any(map(is_shard, files)):
         shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
         for path, manifest in manifests.items():
@@ -125,7 +125,7 @@ def _open(files: list[Path], settings: TrainSettings, vocab_size: int, get_token
 
 
 def _split(
-    settings: TrainSettings, data: TokenSource, val_data: TokenSource | None = None
+    settings: TokenDataSettings, data: TokenSource, val_data: TokenSource | None = None
 ) -> tuple[Stream, Stream | None, str]:
     marks = {shard: split_of(shard.path) for shard in data.shards}
     kept_out = ("val", "test") if "train" in marks.values() else ("val",)  # on its own, "test" is just a name

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.tokens import SHARD_SIZE, TextSettings
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import TokenDataSettings
 from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.tokenizer import Tokenizer, tokenizer_digest
@@ -22,7 +22,7 @@ ENCODING_VERSION = 1
 
 
 def tokenise_once(
-    files: Sequence[Path], settings: TrainSettings, tokenizer: Tokenizer
+    files: Sequence[Path], settings: TokenDataSettings, tokenizer: Tokenizer
 ) -> tuple[Entry, list[StoredArray]]:
     """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
 

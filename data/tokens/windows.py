@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.examples import Batch, RankBatches
+from shardtune.data.examples import Batch, Layout, RankBatches
 from shardtune.data.order import shuffled
 from shardtune.data.storage.rows import Array, on_host
 from shardtune.data.tokens.shards import foreign_id
@@ -20,7 +20,6 @@ from shardtune.data.tokens.stream import Stream
 class Windows:
     stream: Stream
     length: int
-    batch_size: int
     vocab_size: int
     seed: int | None = None
     """None for the order of the stream."""
@@ -43,15 +42,15 @@ class Windows:
         starts = self._starts(np.array([number]))
         return list(map(int, self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()))
 
-    def rank_batches(self, epoch: int, positions: range, rank: int, world_size: int) -> RankBatches:
+    def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
         numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
         if self.seed is not None:  # order within a step means nothing to the update, and much to the disk
             numbers = np.sort(shuffled(numbers, len(self), self.seed, epoch))
         starts = self._starts(numbers)
         targets = np.minimum(self.length, len(self.stream) - 1 - starts)
-        (ids, labels), mine = _inputs_and_labels(self._read(starts[rank::world_size])), targets[rank::world_size]
-        most_rows = -(-len(starts) // world_size)
-        cuts = (slice(first, first + self.batch_size) for first in range(0, most_rows, self.batch_size))
+        own, most_rows = slice(layout.rank, None, layout.world_size), -(-len(starts) // layout.world_size)
+        (ids, labels), mine = _inputs_and_labels(self._read(starts[own])), targets[own]
+        cuts = (slice(first, first + layout.batch_size) for first in range(0, most_rows, layout.batch_size))
         return RankBatches(
             micro_batches=[_batch(ids[cut], labels[cut], int(mine[cut].sum())) for cut in cuts],
             supervised=int(targets.sum()),

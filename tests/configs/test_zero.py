@@ -5,7 +5,8 @@ import pytest
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.configs.zero import PRESETS, adopt_zero_config, engine_config
+from shardtune.configs.zero import PRESETS, engine_config
+from shardtune.trainers.resolve import adopt_zero_config
 
 
 def adopted(config, **flags):

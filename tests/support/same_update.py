@@ -27,7 +27,7 @@ def load(folder):
 
 
 @cache
-def plain_curve(folder):
+def plain_curve(folder, loss_of=reply_loss):
     model, tokenizer = load(folder)
     conversations = replies(tokenizer, ITEMS)
     steps = []
@@ -36,7 +36,7 @@ def plain_curve(folder):
         samples = [sample for index in places.argsort() for sample in conversations[index]]
         steps += [samples[start : start + TOTAL] for start in range(0, SAMPLES, TOTAL)]
     assert len(steps[-1]) == 1, "the last step of an epoch is to leave all ranks but one with nothing"
-    return train_plainly(model, steps, reply_loss)
+    return train_plainly(model, steps, loss_of)
 
 
 def few_logits_at_once():

@@ -15,7 +15,7 @@ from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import save_tensors
 from shardtune.trainers.distributed.failures import lost_contact
 from shardtune.trainers.engine import Engine
-from shardtune.trainers.estimate.memory import bytes_of, checkpoint_bytes
+from shardtune.trainers.estimate.memory import bytes_of
 from shardtune.trainers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class Checkpointer:
         self.saved_step, self.saved_at = state.progress.step, time.monotonic()
 
         model, settings = plan.estimate.model, plan.settings
-        self.bytes = checkpoint_bytes(model, settings, plan.estimate.zero["stage"])
+        self.bytes = plan.estimate.checkpoint_bytes
         is_adapter = settings.use_lora and not settings.merge_lora
         self.model_bytes = (model.trained if is_adapter else model.parameters) * bytes_of(settings.precision)
 
@@ -83,7 +83,7 @@ class Checkpointer:
         if self.ranks.is_main:
             with writing(draft):
                 (draft / DESCRIPTION).mkdir()
-                self.task.describe_model(draft / DESCRIPTION)
+                self.task.describe_model(self.engine.module, draft / DESCRIPTION)
                 for lines in self.folder.logs:
                     shutil.copy(lines, draft)
                 if self.state.progress.best_step is not None and self.folder.model.is_dir():

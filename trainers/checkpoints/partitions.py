@@ -19,19 +19,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shardtune.configs.errors import UserError, first_line
+from shardtune.trainers.distributed.deepspeed_private import Piece, optimizer_file, saved_buffers
 
 DEEPSPEED_TAG = "zero"
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-class Piece(NamedTuple):
-    """`length` elements of the flattened parameter `name` from `start`, lying in a rank's `buffer` from `offset`."""
-
-    name: str
-    start: int
-    length: int
-    buffer: int
-    offset: int
 
 
 class Weight(NamedTuple):
@@ -102,13 +93,8 @@ class Partitions:
 
     def _buffers_of(self, rank: int) -> list[dict[str, Tensor]]:
         if rank not in self._buffers:
-            [path] = self.folder.glob(f"{DEEPSPEED_TAG}/*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
-            saved = _load_without_running_code(path)["optimizer_state_dict"]
-            if "fp32_flat_groups" in saved:
-                weights, adam = saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"]
-            else:  # stages 1 and 2
-                weights, adam = saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"]
-            self._buffers[rank] = [{"weights": flat.detach(), **adam.get(i, {})} for i, flat in enumerate(weights)]
+            path = optimizer_file(self.folder / DEEPSPEED_TAG, rank)
+            self._buffers[rank] = saved_buffers(_load_without_running_code(path))
         return self._buffers[rank]
 
 

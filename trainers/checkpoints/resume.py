@@ -8,13 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from shardtune.configs.devices import Device
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import LENGTH, TrainSettings
 from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
-from shardtune.trainers.checkpoints.state import LENGTH, RunState, model_digest
-from shardtune.trainers.plan import Plan, make_plan
+from shardtune.trainers.checkpoints.state import RunState, model_digest
+from shardtune.trainers.plan import Plan
 from shardtune.trainers.train_state import TrainState
 
 log = logging.getLogger(__name__)
@@ -52,25 +51,13 @@ class ResumePoint:
     def earlier(self) -> RunState | None:
         return self.checkpoint.state if self.checkpoint else self.in_folder
 
-    def plan(self, settings: TrainSettings, world_size: int, device: Device) -> Plan:
-        if self.earlier is None:
-            return make_plan(settings, world_size, device)
-        stored = self.earlier.train_settings()
-        if self.is_named and not settings.model and not settings.data:  # the checkpoint is all that was said
-            unlimited = dict.fromkeys(LENGTH) if LENGTH & settings.given().keys() else {}
-            settings = stored.with_values(**unlimited | settings.given())
-        if settings.precision == "auto":
-            settings = settings.with_values(precision=stored.precision)
-        return make_plan(settings, world_size, device, continuing=stored)
-
     def state(self, plan: Plan) -> RunState:
         """The state to go on from. It is refused if `plan` is not that of the earlier run."""
-        settings = plan.settings.with_values(output_dir=self.folder.path, resume="auto")
         state = RunState(
-            settings=settings.model_dump(mode="json"),
+            settings=plan.settings.model_dump(mode="json") | {"output_dir": str(self.folder.path), "resume": "auto"},
             fingerprint=plan.task.fingerprint,
             data_versions=plan.task.data_versions,
-            model_digest=model_digest(settings.model),
+            model_digest=model_digest(plan.settings.model),
             origin=self.origin,
             wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
             total_steps=plan.schedule.total_steps,

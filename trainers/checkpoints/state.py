@@ -26,7 +26,6 @@ _FREE_TO_CHANGE = {
     *("data", "val_data", "tokenizer", "chat_template"),  # only places: the fingerprint covers what lies there
 }
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-LENGTH = {"max_epochs", "max_steps"}
 
 
 class RunState(Versioned):
@@ -64,12 +63,13 @@ class RunState(Versioned):
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""
         before, after = (state.train_settings().model_dump(mode="json") for state in (self, now))
+        free = _FREE_TO_CHANGE | now.train_settings().unused(after["task"])
         if knows_models := bool(self.model_digest and now.model_digest):  # another machine may keep it elsewhere
             del after["model"]
         lines = {
             name: f"--{name} was {_shown(before[name])}, and is now {_shown(value)}"
             for name, value in after.items()
-            if name not in _FREE_TO_CHANGE and value != before[name]
+            if name not in free and value != before[name]
         }
         if knows_models and self.model_digest != now.model_digest:
             lines["model"] = f"--model holds other weights than {before['model']} did"

@@ -8,7 +8,7 @@ from torch import Tensor
 from shardtune.configs.errors import UserError
 from shardtune.trainers.checkpoints.partitions import DEEPSPEED_TAG, MOMENTS, Partitions, RankFile, Weight
 from shardtune.trainers.distributed import deepspeed_private
-from shardtune.trainers.distributed.weights import full_shape
+from shardtune.trainers.distributed.deepspeed_private import full_shape
 from shardtune.trainers.engine import Engine
 
 

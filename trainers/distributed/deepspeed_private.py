@@ -7,16 +7,32 @@ the names below.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import deepspeed
 import torch
-from deepspeed.runtime.engine import ZERO_OPTIMIZATION
-from torch import Tensor
-
-from shardtune.trainers.checkpoints.partitions import Piece
+from torch import Tensor, nn
 
 _LOSS_SCALE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class Piece(NamedTuple):
+    """`length` elements of the flattened parameter `name` from `start`, lying in a rank's `buffer` from `offset`."""
+
+    name: str
+    start: int
+    length: int
+    buffer: int
+    offset: int
+
+
+def full_shape(parameter: torch.Tensor) -> torch.Size:
+    """A partitioned parameter is an empty tensor that remembers its shape."""
+    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
 def skip_shared_memory_op() -> None:
@@ -24,6 +40,8 @@ def skip_shared_memory_op() -> None:
 
     This replaces the whole table of ops that could be built, so it is for CPU ranks only.
     """
+    import deepspeed  # slow to import, and not needed for a plan
+
     deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
 
 
@@ -31,12 +49,40 @@ def skip_shared_memory_op() -> None:
 def always_zero_optimizer() -> Iterator[None]:
     """For `deepspeed.initialize`. Under stage 1, with bf16 summed in fp32, it would choose an optimiser that
     all-reduces in fp32, takes no notice of gradients that are not finite, and saves another layout."""
-    choose = deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
-    deepspeed.DeepSpeedEngine._do_optimizer_sanity_check = lambda engine, optimizer: ZERO_OPTIMIZATION
+    from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
+
+    choose = DeepSpeedEngine._do_optimizer_sanity_check
+    DeepSpeedEngine._do_optimizer_sanity_check = lambda engine, optimizer: ZERO_OPTIMIZATION
     try:
         yield
     finally:
-        deepspeed.DeepSpeedEngine._do_optimizer_sanity_check = choose
+        DeepSpeedEngine._do_optimizer_sanity_check = choose
+
+
+def process_groups(engine: Any) -> list[Any]:
+    """ZeRO communicates in a group of its own, which does not inherit the default group's time limit."""
+    return [torch.distributed.group.WORLD, engine.data_parallel_group]
+
+
+def release_gathered_weights(engine: Any) -> None:
+    """ZeRO-3 keeps some for a backward pass that may not come. The public way to free them also collects garbage."""
+    if _is_stage_3(engine):
+        engine.optimizer.empty_partition_cache()
+
+
+def optimizer_file(folder: Path, rank: int) -> Path:
+    [path] = folder.glob(f"*zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+    return path
+
+
+def saved_buffers(content: Any) -> list[dict[str, Tensor]]:
+    """For each flat buffer in an optimiser's file, its fp32 weights and Adam's state."""
+    saved = content["optimizer_state_dict"]
+    if "fp32_flat_groups" in saved:
+        weights, adam = saved["fp32_flat_groups"], saved["optimizer_state_dict"]["state"]
+    else:  # stages 1 and 2
+        weights, adam = saved["single_partition_of_fp32_groups"], saved["base_optimizer_state"]["state"]
+    return [{"weights": flat.detach(), **adam.get(index, {})} for index, flat in enumerate(weights)]
 
 
 def master_weights(engine: Any) -> list[Tensor]:

@@ -1,22 +1,14 @@
 """What a module's weights are like, also where ZeRO-3 has partitioned them."""
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-
-def full_shape(parameter: torch.Tensor) -> torch.Size:
-    """A partitioned parameter is an empty tensor that remembers its shape."""
-    return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+from shardtune.trainers.distributed.deepspeed_private import full_shape
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(full_shape(parameter).numel() for parameter in module.parameters())
-
-
-def is_partitioned(module: nn.Module) -> bool:
-    return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
 def decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:

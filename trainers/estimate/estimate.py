@@ -1,44 +1,23 @@
-"""Will it fit, and how long will it take? Computed, not measured, for the chosen engine and for each preset."""
+"""Whether a run fits its devices, how long it takes, and the settings under which it would be fastest."""
 
 import math
 from bisect import bisect_left
-from dataclasses import asdict, dataclass
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from shardtune.configs.devices import GIB, Device
 from shardtune.configs.train import TrainSettings
 from shardtune.configs.zero import engine_config
-from shardtune.trainers.estimate.memory import Footprint, Memory, bytes_of, checkpoint_bytes, memory_of, sent_bytes
+from shardtune.trainers.estimate import time
+from shardtune.trainers.estimate.memory import Footprint, Memory, bytes_of, memory_of
+from shardtune.trainers.estimate.time import Work
 
-_PRESETS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
+PRESETS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 _USABLE = 0.9
 """Of a device's memory. The rest goes to its context, to NCCL and to fragmentation."""
 _PROCESS_BYTES = GIB // 2
 """Of host memory, for Python and the libraries."""
-_GPUS_PER_NODE = 8
-
-# The rates that the time rests on. They are round numbers of what is usual, and a cluster's own may be far off.
-_SHARE_OF_PEAK = {"gpu": 0.35, "cpu": 0.5}
-_SHARE_OF_LINK = 0.6
-_NETWORK_BYTES_PER_SECOND = 200e9
-"""Of a node."""
-_FLOPS_A_PARAMETER_AND_MICRO_BATCH = 1500
-"""However few its tokens, a micro-batch reads every weight and adds to every gradient. That takes as long as these."""
-_HOST_LINK_BYTES_PER_SECOND = 20e9
-_HOST_UPDATES_PER_SECOND = 0.5e9
-
-
-@dataclass(frozen=True)
-class Work:
-    """A full step, and how many such steps the run comes to."""
-
-    flops: float
-    rows: float
-    """On each rank, in units of --batch_size."""
-    steps: float | None
-    """None where there is no data."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +26,7 @@ class Estimate:
     model: Footprint
     device: Device
     world_size: int
-    work: Work
+    work: Work = field(default_factory=Work)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -63,11 +42,11 @@ class Estimate:
 
     @property
     def sent_bytes(self) -> int:
-        return sent_bytes(self.model, self.settings, self.config, self.world_size, self.micro_batches)
+        return time.sent_bytes(self.model, self.settings.precision, self.config, self.world_size)
 
     @cached_property
     def memory(self) -> Memory:
-        return memory_of(self.model, self.settings, self.zero, self.world_size)
+        return memory_of(self.model, self.settings, self.zero, self.settings.batch_size, self.world_size)
 
     @property
     def fits(self) -> bool:
@@ -78,39 +57,24 @@ class Estimate:
     def host_bytes(self) -> int:
         """Of the first node, whose first rank also gathers the model for export."""
         per_rank = _PROCESS_BYTES + self.memory.offloaded + self.device.is_cpu * self.memory.peak
-        return min(self.world_size, _GPUS_PER_NODE) * per_rank + self.model.parameters * bytes_of(
-            self.settings.precision
-        )
+        gathered = self.model.parameters * bytes_of(self.settings.precision)
+        return min(self.world_size, time.GPUS_PER_NODE) * per_rank + gathered
 
     @property
-    def seconds(self) -> float | None:
-        """Of the training steps alone."""
-        return None if self.work.steps is None else self.step_seconds * self.work.steps
+    def checkpoint_bytes(self) -> int:
+        """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well."""
+        return self.model.trained * (12 + bytes_of(self.settings.precision) * (self.zero["stage"] < 3))
 
     @property
     def step_seconds(self) -> float:
-        """Communication is not taken to overlap with computing."""
-        settings, model, ranks = self.settings, self.model, self.world_size
-        weight = bytes_of(settings.precision)
-        rate = self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if self.device.is_cpu else "gpu"]
-        seconds = (
-            self.micro_batches * model.parameters * _FLOPS_A_PARAMETER_AND_MICRO_BATCH / rate * (not self.device.is_cpu)
-        )
-        if weight == 4 and not self.device.is_cpu:  # fp32 runs on tensor cores only as TF32
-            rate /= 2 if settings.tf32 else 15
-        seconds += self.work.flops * (4 / 3 if settings.activation_checkpointing else 1) / (rate * ranks)
-
-        link = self.device.link_gb_per_second * 1e9
-        link = min(link, _NETWORK_BYTES_PER_SECOND) if ranks > _GPUS_PER_NODE else link
-        seconds += self.sent_bytes / (link * _SHARE_OF_LINK)
+        model, settings, ranks, batches = self.model, self.settings, self.world_size, self.micro_batches
+        seconds = time.compute_seconds(model, settings, self.device, self.work.flops / ranks, batches)
         if self.memory.offloaded:
-            moved = model.trained * bytes_of(settings.grad_accum_dtype) * self.micro_batches
-            moved += model.parameters * weight * (2 * self.micro_batches if self.zero["stage"] == 3 else 1)
-            seconds += (moved / _HOST_LINK_BYTES_PER_SECOND + model.trained / _HOST_UPDATES_PER_SECOND) / ranks
-        return seconds
+            seconds += time.offload_seconds(model, settings, self.zero["stage"], batches) / ranks
+        return seconds + time.link_seconds(self.sent_bytes, self.device, ranks)
 
     def but(self, **changes: Any) -> "Estimate":
-        return Estimate(self.settings.model_copy(update=changes), self.model, self.device, self.world_size, self.work)
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
     def largest_batch_size(self, most: int) -> int:
         """The largest up to `most` that fits; 1 if none does."""
@@ -120,7 +84,7 @@ class Estimate:
         """The flags of the fastest way that fits. Of two that are as fast, the lower stage is taken if it is not 1."""
         ways = (
             self.but(deepspeed=preset, activation_checkpointing=recomputes)._with_fewest_micro_batches()
-            for preset in sorted(_PRESETS, key=lambda preset: preset == "zero1")
+            for preset in sorted(PRESETS, key=lambda preset: preset == "zero1")
             for recomputes in (False, True)
         )
         best = min((way for way in ways if way.fits), key=lambda way: way.step_seconds, default=None)
@@ -133,67 +97,3 @@ class Estimate:
         if self.fits and self.micro_batches <= count:
             return self
         return self.but(batch_size=math.ceil(self.work.rows / count))
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "parameters": self.model.parameters,
-            "trained_parameters": self.model.trained,
-            "device": self.device.name,
-            "estimates": {name: each._row() for name, each in self._alternatives().items()},
-            "recommended": self.recommended(),
-        }
-
-    def lines(self) -> list[str]:
-        header = [
-            "",
-            "weights",
-            "gradients",
-            "optimiser",
-            "activations",
-            "logits",
-            "peak",
-            "fits",
-            "host",
-            "checkpoint",
-            "sent",
-        ]
-        table = [[*header, "time"]]
-        for name, each in self._alternatives().items():
-            row, memory = each._row(), each.memory
-            parts = (memory.weights, memory.gradients, memory.optimizer, memory.activations, memory.logits, memory.peak)
-            sizes = [
-                f"{size / GIB:.1f}" for size in (*parts, row["host_bytes"], row["checkpoint_bytes"], each.sent_bytes)
-            ]
-            time = "-" if each.seconds is None else str(timedelta(seconds=round(each.seconds)))
-            mark = "*" if name == self.settings.deepspeed else " "
-            table.append([f"{mark} {name}", *sizes[:6], "yes" if each.fits else "no", *sizes[6:], time])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        trained = f", {self.model.trained:,} of them trained" * (self.model.trained != self.model.parameters)
-        return [
-            f"Size: {self.model.parameters:,} parameters{trained}. Computed for {self.world_size} x {self.device.name} "
-            f"of {self.device.memory_gib:.0f} GiB and full micro-batches, in GiB "
-            "(host: of a node; sent: by a rank in a step):",
-            *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
-            f"Recommended: {self._advice()}",
-        ]
-
-    def _alternatives(self) -> dict[str, "Estimate"]:
-        return {name: self.but(deepspeed=name) for name in (*_PRESETS, self.settings.deepspeed)}
-
-    def _row(self) -> dict[str, Any]:
-        return {
-            **{f"{part}_bytes": size for part, size in asdict(self.memory).items()},
-            "peak_bytes": self.memory.peak,
-            "fits": self.fits,
-            "host_bytes": self.host_bytes,
-            "checkpoint_bytes": checkpoint_bytes(self.model, self.settings, self.zero["stage"]),
-            "sent_bytes": self.sent_bytes,
-            "seconds": self.seconds,
-        }
-
-    def _advice(self) -> str:
-        if (flags := self.recommended()) is None:
-            return "as no preset fits, more GPUs, a lower --max_length or --use_lora"
-        recomputes = " --activation_checkpointing" * flags["activation_checkpointing"]
-        recomputes = recomputes or " --activation_checkpointing false" * self.settings.activation_checkpointing
-        return f"--deepspeed {flags['deepspeed']} --batch_size {flags['batch_size']}{recomputes}"

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import EngineSettings
+from shardtune.data.examples import RankBatches
 
 
 @dataclass(frozen=True)
@@ -14,16 +15,22 @@ class Footprint:
     trained: int
     largest_module: int
     """The most parameters that are gathered, and whose whole gradient exists, at once."""
-    activation_bytes: int
-    """Of a row."""
-    recomputed_activation_bytes: int
-    """The same under --activation_checkpointing."""
-    logit_bytes: int = 0
-    """Of a row."""
-    most_logit_bytes: int = 0
-    """Of one chunk, which is all that exists at a time."""
+    row_activation_bytes: int
+    row_recomputed_bytes: int
+    """A row's activations under --activation_checkpointing."""
+    target_flops: float
+    """A step's arithmetic, forward and backward, is the sum of these for each target, token and attended pair."""
+    token_flops: float = 0
+    attention_flops: float = 0
+    row_logit_bytes: int = 0
+    chunk_logit_bytes: int = 0
+    """The logits of one chunk are all that exist at a time."""
     head_gradient_bytes: int = 0
-    """Of the copy in fp32 in which the chunks' gradients are summed."""
+    """The chunks' gradients are summed in a copy of the head in fp32."""
+
+    def flops(self, step: RankBatches) -> float:
+        in_layers = self.token_flops * step.tokens + self.attention_flops * step.attended
+        return self.target_flops * step.supervised + in_layers
 
 
 @dataclass(frozen=True)
@@ -49,28 +56,9 @@ def bytes_of(dtype: str) -> int:
     return 4 if dtype == "fp32" else 2
 
 
-def checkpoint_bytes(model: Footprint, settings: TrainSettings, stage: int) -> int:
-    """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well."""
-    return model.trained * (12 + bytes_of(settings.precision) * (stage < 3))
-
-
-def sent_bytes(
-    model: Footprint, settings: TrainSettings, config: dict[str, Any], world_size: int, micro_batches: int
-) -> int:
-    """What a rank sends in a step, with collectives that pass their parts round a ring. `config` is the engine's."""
-    zero, weight = config["zero_optimization"], bytes_of(settings.precision)
-    gradients = model.trained * bytes_of(config.get("communication_data_type", settings.precision))
-    if not zero.get("reduce_scatter", True) or (zero["stage"] < 3 and zero.get("use_multi_rank_bucket_allreduce")):
-        gradients *= 2  # an all-reduce
-    if zero["stage"] < 3:
-        sent = gradients * (micro_batches if zero["stage"] == 2 else 1) + model.trained * weight
-    else:  # the last layers' weights are needed again so soon that they are kept for the backward pass
-        kept = min(model.parameters, zero.get("stage3_max_reuse_distance", 10**9) // 2)
-        sent = micro_batches * (gradients + (2 * model.parameters - kept) * weight)
-    return int(sent * (world_size - 1) // world_size)
-
-
-def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], world_size: int) -> Memory:
+def memory_of(
+    model: Footprint, settings: EngineSettings, zero: dict[str, Any], batch_size: int, world_size: int
+) -> Memory:
     """`zero` is the engine's zero_optimization. Where it is silent, the defaults here are DeepSpeed's."""
     weight, summed = bytes_of(settings.precision), bytes_of(settings.grad_accum_dtype)
     own = -(-model.trained // world_size)
@@ -98,7 +86,7 @@ def memory_of(model: Footprint, settings: TrainSettings, zero: dict[str, Any], w
     if zero["stage"] == 1:  # each rank sums all gradients until the step ends
         gradients += model.trained * summed
 
-    per_row = model.recomputed_activation_bytes if settings.activation_checkpointing else model.activation_bytes
-    logits = min(settings.batch_size * model.logit_bytes, model.most_logit_bytes) + model.head_gradient_bytes
+    per_row = model.row_recomputed_bytes if settings.activation_checkpointing else model.row_activation_bytes
+    logits = min(batch_size * model.row_logit_bytes, model.chunk_logit_bytes) + model.head_gradient_bytes
     scratch = max(update, bucket * summed + own * weight * (zero["stage"] < 3))
-    return Memory(weights, gradients + in_flight, optimizer, settings.batch_size * per_row, logits, scratch, offloaded)
+    return Memory(weights, gradients + in_flight, optimizer, batch_size * per_row, logits, scratch, offloaded)

@@ -76,8 +76,8 @@ def _open(settings: PredictSettings, config: ModelConfig) -> dict[str, Source]:
         paths = dict.fromkeys(config.inputs, paths[FEATURES]) if [*paths] == [FEATURES] * len(config.inputs) else paths
         _check_names(paths, config)
         # What training left out is left out here, but a file of new rows need not have those columns.
-        as_trained = {"key_column": config.key_column} if len(paths) > 1 else {}
-        sources = open_for_predicting(paths, settings.with_defaults(**as_trained), partial(_columns, config))
+        key = {"key_column": settings.key_column or config.key_column} if len(paths) > 1 else {}
+        sources = open_for_predicting(paths, settings.model_copy(update=key), partial(_columns, config))
     for name, source in sources.items():
         if source.shape[1:] != (expected := config.inputs[name].shape):
             raise UserError(

@@ -54,7 +54,9 @@ class Scored(nn.Module):
         errors = (outputs - labels.to(outputs.dtype)) * real_rows[:, None]
         scaling = self.model.scaled.get(LABELS)
         scaled = errors.view(-1, *self.target.shape) / scaling.spread if scaling else errors
-        terms = {"loss": scaled.float().square(), "squared": errors.square(), "absolute": errors.abs()}
+        terms = {"loss": scaled.float().square()}
+        if not self.training:
+            terms |= {"squared": errors.square(), "absolute": errors.abs()}
         return {name: term.sum() / errors.shape[1] for name, term in terms.items()}
 
     def _classes(self, logits: Tensor, labels: Tensor, real_rows: Tensor) -> dict[str, Tensor]:
@@ -77,7 +79,7 @@ class Scored(nn.Module):
         return super().train(mode)
 
 
-def scores(target: Target, sums: Mapping[str, Tensor], rows: int) -> dict[str, float]:
+def scores(target: Target, sums: Mapping[str, Tensor], rows: float) -> dict[str, float]:
     """Means over classes leave out those that neither occur nor are predicted."""
     metrics = {"loss": sums["loss"].item() / rows}
     if target.objective == "regression":

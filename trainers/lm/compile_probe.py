@@ -1,5 +1,6 @@
 """Makes every graph that training will use, and compares each with the plain code that it stands for."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,11 +10,15 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardtune.data.examples import Batch
+from shardtune.trainers.distributed.deepspeed_private import full_shape, is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.distributed.weights import expert_blocks, full_shape, is_partitioned
+from shardtune.trainers.distributed.weights import expert_blocks
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle, reason_of
-from shardtune.trainers.lm.compiling import Compiler, graphs_so_far
+from shardtune.trainers.lm.compiling import Compiler, breaks_so_far, graphs_so_far
 from shardtune.trainers.lm.loss import loss_and_gradient
+
+log = logging.getLogger(__name__)
 
 _MOST_SHAPES_WITH_OWN_GRAPHS = 5
 _SAMPLES_OF_A_WEIGHT = 2**16
@@ -24,9 +29,10 @@ def descending(largest: int) -> list[int]:
     return [largest, *descending(max(largest // 2, 2))] if largest > 2 else [2]
 
 
-def try_compiling(compiler: Compiler, batches: Sequence[Batch], ranks: Ranks) -> str | None:
-    """Compile for micro-batches like these, the usual shape first. If that fails on any rank, say why."""
-    model = compiler.model
+def compile_model(compiler: Compiler, batches: Sequence[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:
+    """Compile for micro-batches like these, the usual shape first. If that fails on any rank, all go on without."""
+    log.info("Compiling. --compile false starts sooner.")
+    model, graphs, breaks = compiler.model, graphs_so_far(), breaks_so_far()
     probe = _Probe(compiler, ranks.device)
     checks = [(partial(probe.check_layers, batch), is_partitioned(model)) for batch in batches]
     checks.append((partial(probe.check_loss, batches[0]["ids"].size), False))
@@ -35,10 +41,14 @@ def try_compiling(compiler: Compiler, batches: Sequence[Batch], ranks: Ranks) ->
         model.train()
         for check, gathers in checks:
             if reason := obstacle(check, ranks, gathers):
+                log.warning("Going on without torch.compile: %s.", reason)
                 compiler.remove()
                 break
         model.eval()
-    return reason
+    if reason or not compiler.layers:
+        reason = reason or "the model's layers are not transformers' own, so only its loss is"
+        return paths.but({"compiled": reason}, compiled=False)
+    return paths.but(compiled=True, graphs=graphs_so_far() - graphs, graph_breaks=len(breaks_so_far() - breaks))
 
 
 class _Probe:
@@ -109,7 +119,7 @@ class _Probe:
                 for terms_of in (self.compiler.compiled_loss, loss_and_gradient)
             )
             compare("the compiled loss's gradient", gradient, own_gradient, dtype)
-            if not torch.isclose(loss, own_loss, rtol=1e-3):
+            if not torch.isclose(loss := loss.sum(), own_loss := own_loss.sum(), rtol=1e-3):
                 raise Mismatch(f"the compiled loss is {loss:.4g}, and the model's own {own_loss:.4g}")
 
 

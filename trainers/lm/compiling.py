@@ -6,6 +6,7 @@ each. A call that fits none of them later runs as plain code.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,8 +30,12 @@ _MOST_GRAPHS_OF_A_FUNCTION = 64
 
 
 def graphs_so_far() -> int:
-    """In this process."""
     return int(counters["stats"]["unique_graphs"])
+
+
+def late_work_so_far() -> Counter[str]:
+    """This process's counts, named as in `FastPaths`, which records how they grow after the probe."""
+    return Counter(late_graphs=graphs_so_far(), uncompiled_calls=counters["shardtune"]["plain_calls"])
 
 
 def breaks_so_far() -> set[str]:
@@ -67,7 +72,7 @@ class Compiler:
         self.recomputed = {layer for layer in self.layers if layer.gradient_checkpointing}
         self.check: Callable[..., Any] | None = None
         """While the probe runs, it is handed each layer's call."""
-        self.plain_calls = 0
+        self.has_warned = False
         self.compiled_layer = torch.compile(self._layer, dynamic=None if varying_shapes else False)
         self.compiled_loss = torch.compile(self._loss)
 
@@ -92,7 +97,7 @@ class Compiler:
             with room_for_graphs(), _compiler_settings(self.varying_shapes):
                 yield
         finally:
-            self.check, self.plain_calls = None, 0
+            self.check = None
 
     def _forward(self, layer: nn.Module, hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
         if not layer.training:
@@ -123,11 +128,10 @@ class Compiler:
         return loss_and_gradient(*arguments)
 
     def _count_plain_call(self) -> None:
-        if self.varying_shapes and not self.plain_calls and not self.check:
-            log.warning(
-                "A micro-batch fits none of the compiled graphs, and runs as plain code. paths.json counts these."
-            )
-        self.plain_calls += 1
+        counters["shardtune"]["plain_calls"] += 1
+        if self.varying_shapes and not self.has_warned and not self.check:
+            log.warning("A micro-batch fits none of the compiled graphs, and runs as plain code. See paths.json.")
+            self.has_warned = True
 
     def _experts(self) -> list[nn.Module]:
         """Their shapes depend on the routing, so a layer's graphs end before them and begin again after."""

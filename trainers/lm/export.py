@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import LanguageModelSettings
 from shardtune.data.tokenizer import loading
 from shardtune.trainers.lm import lora
 from shardtune.trainers.lm.loading import dropout_rates, empty_model, with_dropout
@@ -31,7 +31,7 @@ def write_configs(lm: PreTrainedModel, as_loaded: PreTrainedConfig, stop_ids: Se
     generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
 
 
-def write_weights(settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+def write_weights(settings: LanguageModelSettings, weights: dict[str, Tensor], folder: Path) -> None:
     """Add the weights to a folder that holds the configs. An empty model knows how their files are laid out."""
     weights = {name.removeprefix("lm."): tensor for name, tensor in weights.items()}
     with loading("model", str(folder)):

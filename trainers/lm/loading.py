@@ -17,7 +17,7 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import LanguageModelSettings
 from shardtune.data.tokenizer import loading
 from shardtune.trainers.lm import lora
 
@@ -37,7 +37,9 @@ def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     return config
 
 
-def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def load_weights(
+    settings: LanguageModelSettings, config: PreTrainedConfig, dtype: torch.dtype, seed: int, recomputes: bool
+) -> PreTrainedModel:
     config = with_dropout(config, dict.fromkeys(dropout_rates(config), settings.dropout))
     caps_attention = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     options = {
@@ -46,17 +48,17 @@ def load_weights(settings: TrainSettings, config: PreTrainedConfig, dtype: torch
         "trust_remote_code": settings.trust_remote_code,
     }
     if settings.from_scratch:
-        lm = _initialised(config, options, settings.seed)
+        lm = _initialised(config, options, seed)
     else:
         lm = load_pretrained(settings.model, config, options)
-    if settings.activation_checkpointing:
+    if recomputes:
         if not lm.supports_gradient_checkpointing:
             raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
         # transformers renamed this between the versions that we run on.
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     if settings.use_lora:
-        lora.add_adapters(lm, settings)
+        lora.add_adapters(lm, settings, seed)
     return lm
 
 

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.extras import import_extra
 from shardtune.configs.files import read_config
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import LanguageModelSettings
 from shardtune.data.tokenizer import loading
 from shardtune.trainers.distributed.weights import expert_blocks
 
@@ -55,7 +55,7 @@ def adapted_layers(lm: PreTrainedModel, wanted: Sequence[str]) -> list[str]:
     return [name for name in layers if f".{name}".endswith(tuple(f".{ending}" for ending in wanted))]
 
 
-def add_adapters(lm: PreTrainedModel, settings: TrainSettings) -> None:
+def add_adapters(lm: PreTrainedModel, settings: LanguageModelSettings, seed: int) -> None:
     config = peft().LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
@@ -63,7 +63,7 @@ def add_adapters(lm: PreTrainedModel, settings: TrainSettings) -> None:
         lora_dropout=settings.lora_dropout,
         target_modules=adapted_layers(lm, settings.lora_target_modules),
     )
-    torch.manual_seed(settings.seed)  # loading draws other amounts of random numbers under each stage
+    torch.manual_seed(seed)  # loading draws other amounts of random numbers under each stage
     peft().get_peft_model(lm, config, autocast_adapter_dtype=False)  # ZeRO keeps the fp32 copy
 
 
@@ -71,7 +71,7 @@ def write_adapter_config(lm: Any, folder: Path) -> None:
     lm.peft_config["default"].save_pretrained(folder)
 
 
-def write_adapter(settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:
+def write_adapter(settings: LanguageModelSettings, weights: dict[str, Tensor], folder: Path) -> None:
     """Make a described folder one that peft, transformers and vLLM take for an adapter."""
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     config |= {"base_model_name_or_path": settings.model, "inference_mode": True}
@@ -80,7 +80,7 @@ def write_adapter(settings: TrainSettings, weights: dict[str, Tensor], folder: P
     save_file(state, folder / _ADAPTER_WEIGHTS, {"format": "pt"})
 
 
-def take_merged_weights(settings: TrainSettings, config: PreTrainedConfig, folder: Path) -> dict[str, Tensor]:
+def take_merged_weights(settings: LanguageModelSettings, config: PreTrainedConfig, folder: Path) -> dict[str, Tensor]:
     """The base's weights with the adapter in `folder` added in. The adapter's files are removed."""
     with loading("base model", settings.model):
         base = AutoModelForCausalLM.from_pretrained(

@@ -5,7 +5,7 @@ Shapes are in the names: M loss terms, H hidden size, V vocabulary, P the vocabu
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,7 @@ def scores_of(logits_MP: Tensor, scale: float, cap: float | None) -> Tensor:
 
 
 def loss_and_gradient(logits_MP: Tensor, labels_M: Tensor, scale: float, cap: float | None) -> tuple[Tensor, Tensor]:
-    """The summed cross-entropy, and its gradient by the logits, in their type."""
+    """Each term's cross-entropy, and its gradient by the logits, in their type."""
     scores_MP = scores_of(logits_MP, scale, cap)
     log_odds_MP = scores_MP.log_softmax(-1)
     of_label_M1 = log_odds_MP.gather(1, labels_M[:, None])
@@ -38,7 +38,7 @@ def loss_and_gradient(logits_MP: Tensor, labels_M: Tensor, scale: float, cap: fl
         gradient_MP *= 1 - (scores_MP / cap).square()
     if scale != 1:
         gradient_MP *= scale
-    return -of_label_M1.sum(), gradient_MP
+    return -of_label_M1[:, 0], gradient_MP
 
 
 @dataclass
@@ -53,18 +53,24 @@ class HeadLoss:
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
-    def __call__(self, hidden_MH: Tensor, labels_M: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
+    def __call__(
+        self,
+        hidden_MH: Tensor,
+        labels_M: Tensor,
+        head_VH: Tensor,
+        bias_V: Tensor | None,
+        weights_M: Tensor | None = None,
+    ) -> Tensor:
         """Each term's loss, or where gradients are wanted their sum. With no terms the head's gradient is zero."""
         if torch.is_grad_enabled():
-            total: Tensor = _Summed.apply(hidden_MH, weight_VH, bias_V, labels_M, self)  # type: ignore[no-untyped-call]
-            return total
+            return cast(Tensor, cast(Any, _Summed).apply(hidden_MH, head_VH, bias_V, labels_M, weights_M, self))
         losses = [
             F.cross_entropy(
-                scores_of(self.logits(hidden, weight_VH, bias_V), self.scale, self.cap), labels, reduction="none"
+                scores_of(self.logits(hidden, head_VH, bias_V), self.scale, self.cap), ids, reduction="none"
             )
-            for hidden, labels in self.chunks(len(weight_VH), hidden_MH, labels_M)
+            for hidden, ids in self.chunks(len(head_VH), hidden_MH, labels_M)
         ]
-        return torch.cat(losses)
+        return torch.cat(losses) * (1 if weights_M is None else weights_M)
 
     def chunks(self, vocabulary: int, *by_term: Tensor) -> list[tuple[Tensor, ...]]:
         """As few as can be, and of like size."""
@@ -78,14 +84,14 @@ class HeadLoss:
         """Of a row of logits. A cap would lift the padding from minus infinity."""
         return vocabulary if self.cap else -(-vocabulary // _ALIGNMENT) * _ALIGNMENT
 
-    def logits(self, hidden_MH: Tensor, weight_VH: Tensor, bias_V: Tensor | None) -> Tensor:
-        logits_MP = hidden_MH.new_empty(len(hidden_MH), self.width(len(weight_VH)))
-        logits_MP[:, len(weight_VH) :] = -torch.inf
-        for words in _aligned_and_rest(len(weight_VH)):
+    def logits(self, hidden_MH: Tensor, head_VH: Tensor, bias_V: Tensor | None) -> Tensor:
+        logits_MP = hidden_MH.new_empty(len(hidden_MH), self.width(len(head_VH)))
+        logits_MP[:, len(head_VH) :] = -torch.inf
+        for words in _aligned_and_rest(len(head_VH)):
             if bias_V is None:
-                torch.mm(hidden_MH, weight_VH[words].T, out=logits_MP[:, words])
+                torch.mm(hidden_MH, head_VH[words].T, out=logits_MP[:, words])
             else:
-                torch.addmm(bias_V[words], hidden_MH, weight_VH[words].T, out=logits_MP[:, words])
+                torch.addmm(bias_V[words], hidden_MH, head_VH[words].T, out=logits_MP[:, words])
         return logits_MP
 
 
@@ -94,37 +100,37 @@ class _Summed(torch.autograd.Function):
     The head's are summed in fp32. The backward pass only scales them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden_MH: Tensor, weight_VH: Tensor, bias_V: Tensor | None, labels_M: Tensor, of: HeadLoss
-    ) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        hidden_MH, head_VH, bias_V, labels_M, weights_M, of = arguments
         total, of_hidden_MH = torch.zeros((), device=hidden_MH.device), torch.zeros_like(hidden_MH)
-        of_weight_VH, of_bias_V = (
+        of_head_VH, of_bias_V = (
             torch.zeros_like(each, dtype=torch.float32) if each is not None and is_trained else None
-            for each, is_trained in zip((weight_VH, bias_V), ctx.needs_input_grad[1:3], strict=True)
+            for each, is_trained in zip((head_VH, bias_V), ctx.needs_input_grad[1:3], strict=True)
         )
-        for hidden, labels, of_hidden in of.chunks(len(weight_VH), hidden_MH, labels_M, of_hidden_MH):
+        by_term = [hidden_MH, labels_M, of_hidden_MH] + ([] if weights_M is None else [weights_M])
+        for hidden, labels, of_hidden, *weights in of.chunks(len(head_VH), *by_term):
             terms = of.in_training if len(labels) > 1 else loss_and_gradient  # sizes 0 and 1 would each need a graph
             labels = labels.clone()  # and so would a view
-            loss, of_logits_MP = terms(of.logits(hidden, weight_VH, bias_V), labels, of.scale, of.cap)
-            total += loss
-            for words in _aligned_and_rest(len(weight_VH)):
-                of_hidden.addmm_(of_logits_MP[:, words], weight_VH[words])
-                if of_weight_VH is not None:
-                    _add_product(of_weight_VH[words], of_logits_MP[:, words].T, hidden)
+            losses, of_logits_MP = terms(of.logits(hidden, head_VH, bias_V), labels, of.scale, of.cap)
+            if weights:
+                losses *= weights[0]
+                of_logits_MP *= weights[0][:, None]
+            total += losses.sum()
+            for words in _aligned_and_rest(len(head_VH)):
+                of_hidden.addmm_(of_logits_MP[:, words], head_VH[words])
+                if of_head_VH is not None:
+                    _add_product(of_head_VH[words], of_logits_MP[:, words].T, hidden)
             if of_bias_V is not None:
-                of_bias_V += of_logits_MP[:, : len(weight_VH)].sum(0, dtype=torch.float32)
+                of_bias_V += of_logits_MP[:, : len(head_VH)].sum(0, dtype=torch.float32)
             del of_logits_MP  # before the next chunk's are made
-        ctx.gradients = of_hidden_MH, of_weight_VH, of_bias_V
+        ctx.gradients = of_hidden_MH, of_head_VH, of_bias_V
         return total
 
     @staticmethod
     def backward(ctx: Any, *factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return (
-            *(each if each is None else each.mul_(factor[0]).to(gradients[0].dtype) for each in gradients),
-            None,
-            None,
-        )
+        scaled = (each if each is None else each.mul_(factor[0]).to(gradients[0].dtype) for each in gradients)
+        return *scaled, None, None, None
 
 
 def _aligned_and_rest(vocabulary: int) -> list[slice]:

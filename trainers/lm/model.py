@@ -5,6 +5,7 @@ Shapes are in the names: B rows, T tokens in a row, M loss terms, H hidden size,
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ from shardtune.trainers.distributed.weights import decoder_layers
 from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
 from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import HeadLoss
+from shardtune.trainers.lm.objectives import Objective, supervised
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, lm: PreTrainedModel) -> None:
+    def __init__(self, lm: PreTrainedModel, objective: Objective = supervised) -> None:
         import deepspeed  # slow to import, and not needed for a plan
 
         super().__init__()
-        self.lm = lm
+        self.lm, self.objective = lm, objective
         self.text_config = lm.config.get_text_config()
         self.own_attention_name = lm.config._attn_implementation
         self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
@@ -46,22 +48,22 @@ class LanguageModel(nn.Module):
         loss_at: Tensor | None = None,
         depth: Tensor | None = None,
         end: Tensor | None = None,
-        each: bool = False,
+        objective: Objective | None = None,
+        **for_objective: Tensor,
     ) -> dict[str, Tensor]:
-        """The loss of predicting `labels` from the tokens at `loss_at`, or from all.
+        """The objective's sums for predicting `labels` from the tokens at `loss_at`, or from all.
 
-        It is summed, unless no gradient is wanted and `each` is asked for. With `depth` and `end`, the one row of
-        `ids` is a forest of prefix trees.
+        With `depth` and `end`, the one row of `ids` is a forest of prefix trees.
         """
-        supervised = slice(None) if loss_at is None else loss_at
+        targets, objective = slice(None) if loss_at is None else loss_at, objective or self.objective
         if self.chunks_logits:
-            hidden_MH = self.hidden_states(ids, loss_at, depth, end).flatten(0, 1)[supervised]
+            hidden_MH = self.hidden_states(ids, loss_at, depth, end).flatten(0, 1)[targets]
             head = self.lm.get_output_embeddings()
-            losses_M = self.head_loss(hidden_MH, labels.flatten(), head.weight, head.bias)
-        else:
-            logits_MV = self.lm(**self._inputs(ids, loss_at, depth, end)).logits.flatten(0, 1)[supervised]
-            losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
-        return {"loss": losses_M if each else losses_M.sum()}
+            losses = partial(self.head_loss, hidden_MH, labels.flatten(), head.weight, head.bias)
+            return objective(losses, **for_objective)
+        logits_MV = self.lm(**self._inputs(ids, loss_at, depth, end)).logits.flatten(0, 1)[targets]
+        losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
+        return objective(lambda weights_M=1: losses_M * weights_M, **for_objective)
 
     def hidden_states(
         self, ids: Tensor, loss_at: Tensor | None = None, depth: Tensor | None = None, end: Tensor | None = None

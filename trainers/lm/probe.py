@@ -12,13 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import padded_rows
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch
+from shardtune.trainers.distributed.deepspeed_private import is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.distributed.weights import is_partitioned
 from shardtune.trainers.fast_paths import FastPaths, Kernel
 from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
@@ -56,9 +55,11 @@ def choose_head(model: LanguageModel, ranks: Ranks) -> FastPaths:
     return FastPaths(chunked_logits=model.chunks_logits).but({"chunked_logits": reason})
 
 
-def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: FastPaths, ranks: Ranks) -> FastPaths:
-    """Switch the model to the fastest tree attention that gives its own losses, if there is one."""
-    forest = _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
+def choose_tree_attention(
+    model: LanguageModel, batch_size: int, max_length: int, dropout: float, ranks: Ranks
+) -> FastPaths:
+    """Switch the model to the fastest head and tree attention that give its own losses, if there are any."""
+    paths, forest = choose_head(model, ranks), _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
     expected = _own_losses(model, padded_rows(forest.samples), ranks)
     layers: list[Layer] = []
 
@@ -67,7 +68,7 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: 
         model.use_trees(True)
         model.make_tree = partial(_Recording, layers)
         losses = _losses(model, forest.batch(), ranks)
-        _check_layers(model, layers, settings.max_length)
+        _check_layers(model, layers, max_length)
         compare("the loss on a prefix tree", losses, expected, model.lm.dtype)
 
     if reason := obstacle(check_dense, ranks, gathers=is_partitioned(model)):
@@ -80,13 +81,13 @@ def choose_tree_attention(model: LanguageModel, settings: TrainSettings, paths: 
     paths = paths.but({"short_last_mlp": reason}, short_last_mlp=not reason)
 
     def check(kernel: Kernel) -> None:
-        if settings.dropout:
+        if dropout:
             raise Mismatch("it has no dropout")
         for layer in dict.fromkeys(layers):
             check_kernel(kernel, trees[kernel], layer, ranks.device)
 
     windows = {rules.window for *_, rules in layers}
-    trees = tree_makers(settings.batch_size * settings.max_length, settings.max_length, windows, ranks.device)
+    trees = tree_makers(batch_size * max_length, max_length, windows, ranks.device)
     for kernel in trees:
         if kernel == "dense" or not (reason := obstacle(partial(check, kernel), ranks)):
             break
@@ -220,7 +221,7 @@ def _forest(unit: int, vocabulary: int = 1000) -> Forest:
 
 def _losses(model: LanguageModel, batch: Batch, ranks: Ranks) -> Tensor:
     tensors = {name: torch.as_tensor(array, device=ranks.device) for name, array in batch.items()}
-    losses: Tensor = model(**tensors, each=True)["loss"]
+    losses: Tensor = model(**tensors, objective=lambda losses: {"each": losses()})["each"]
     return losses
 
 

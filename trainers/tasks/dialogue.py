@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,19 @@ import numpy as np
 from shardtune.configs.errors import UserError
 from shardtune.configs.text import read_text
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.batches import DialogueExamples, Packing, padded_rows
+from shardtune.data.dialogue.batches import DialogueExamples, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.render.prompting import PROMPTING
 from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
-from shardtune.data.examples import Batch
-from shardtune.data.storage.load_modes import Mode, place
+from shardtune.data.examples import Batch, Layout
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compile_probe import descending
+from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.probe import choose_tree_attention
+from shardtune.trainers.tasks.base import DataSummary
 from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ _SAMPLES_TO_MEASURE = 20_000
 class DialogueTask(LanguageTask):
     unit = "samples"
     varying_shapes = True
+    host_work = "prefix trees are built on the host"
     train: DialogueExamples
     val: DialogueExamples | None
 
@@ -43,7 +46,7 @@ class DialogueTask(LanguageTask):
         self.stop_ids = [self.template.end_of_turn_id, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
-        self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.fingerprint
+        self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.entry.fingerprint
         self.cache_entry = prepared.entry  # held, so that `cache prune` spares it
         self.data_versions = prepared.entry.versions
         if self.counts.highest_id >= self.vocab_size:
@@ -51,8 +54,8 @@ class DialogueTask(LanguageTask):
                 f"The tokenizer of {settings.model} gives the id {self.counts.highest_id}, but the model has only "
                 f"{self.vocab_size} embeddings. Use the tokenizer and chat template that belong to the model."
             )
-        packing: Packing = "trees" if settings.share_prefixes else "unshared"
-        shape = (settings.batch_size, settings.max_length, packing)
+        self.stored = [samples.ids for samples in (prepared.train, prepared.val) if samples]
+        shape = (settings.max_length, settings.share_prefixes)
         self.train = DialogueExamples(prepared.train, *shape, settings.shuffle_unit, settings.seed)
         self.val = DialogueExamples(prepared.val, *shape, None, settings.seed) if len(prepared.val) else None
         if self.val is None and settings.val_ratio:
@@ -71,10 +74,10 @@ class DialogueTask(LanguageTask):
             return template
         return f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) %}}{template}"
 
-    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+    def summary(self, layout: Layout) -> DataSummary:
         counts, train, val = self.counts, len(self.train), len(self.val or ())
         expansion = (train + val) / counts.items
-        tokens, computed = len(self.train.samples.ids), self._tokens_computed(world_size)
+        tokens, computed = len(self.train.samples.ids), self._tokens_computed(layout)
         facts = counts.model_dump(include={"items", "conversations", "items_without_target", "dropped", "truncated"})
         facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
         lines = [
@@ -84,7 +87,8 @@ class DialogueTask(LanguageTask):
             f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > _SAMPLES_TO_MEASURE)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
-        return facts, [*lines, *self._notes()]
+        has_more = counts.derivable_from_messages or counts.derivable >= counts.items
+        return DataSummary(facts, [*lines, *self._notes()], {"extractor": "expanded" if has_more else "continuation"})
 
     def _notes(self) -> Iterator[str]:
         """Where the data is not used as its owner may expect."""
@@ -112,71 +116,49 @@ class DialogueTask(LanguageTask):
         elif counts.derivable - counts.derived >= counts.items:
             yield f"Hint: --extractor expanded would give up to {counts.items + counts.derivable:,} samples."
 
-    def advice(self) -> dict[str, str]:
-        has_more = self.counts.derivable_from_messages or self.counts.derivable >= self.counts.items
-        return {"extractor": "expanded" if has_more else "continuation"}
-
-    def _tokens_computed(self, world_size: int) -> int:
+    def _tokens_computed(self, layout: Layout) -> int:
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""
         size, alone, packed = self.settings.total_batch_size, 0, 0
         for start in range(0, min(len(self.train), _SAMPLES_TO_MEASURE), size):
             samples = self.train.chosen(1, range(start, start + size))
             alone += sum(len(sample.ids) for sample in samples)
-            packed += sum(part.tokens for part in self.train.pack(samples, world_size))
+            packed += sum(part.tokens for part in self.train.pack(samples, layout))
         return round(len(self.train.samples.ids) * packed / alone)
 
     def previews(self) -> Iterator[dict[str, Any]]:
         for split, examples in (("train", self.train), ("val", self.val)):
             for sample in examples.samples if examples else ():
-                ids, start = sample.ids.tolist(), sample.prompt_length
-                prompt, whole = self.decode(ids[:start]), self.decode(ids)
-                yield {
-                    "split": split,
-                    "input_ids": ids,
-                    "loss_mask": [0] * start + [1] * (len(ids) - start),
-                    "prompt": prompt,
-                    "target": whole[len(prompt) :],
-                }
+                yield self.preview(split, sample.ids.tolist(), sample.prompt_length)
 
-    def check_model(self, ranks: Ranks) -> FastPaths:
-        paths = choose_tree_attention(self.model, self.settings, super().check_model(ranks), ranks)
-        if not paths.trees:
-            for examples in filter(None, (self.train, self.val)):
-                examples.packing = "rows"
-        return paths
+    def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
+        paths = choose_tree_attention(model, batch_size, self.settings.max_length, self.settings.dropout, ranks)
+        return self.compiled(model, self._probe_batches(batch_size, bool(paths.trees)), paths, ranks)
 
-    def probe_batches(self, ranks: Ranks) -> list[Batch]:
-        rows, length = self.settings.batch_size, self.settings.max_length
-        rng = np.random.default_rng(0)
+    def _probe_batches(self, rows: int, trees: bool) -> Iterator[Batch]:
+        length, rng = self.settings.max_length, np.random.default_rng(0)
 
-        def samples(*lengths: int) -> list[Sample]:
-            return [
-                Sample(rng.integers(self.vocab_size, size=each, dtype=np.int32), (each + 1) // 2) for each in lengths
-            ]
+        def sample(size: int) -> Sample:
+            return Sample(rng.integers(self.vocab_size, size=size, dtype=np.int32), (size + 1) // 2)
 
-        if self.train.packing == "rows":
-            counts = dict.fromkeys([rows, 1])
-            return [padded_rows(samples(*[size] * count)) for count in counts for size in descending(length)]
-        # No step has more tokens than its samples one by one.
-        longest = int(self.train.samples.table["length"].max())
-        sizes = descending(min(rows * length, self.settings.total_batch_size * longest))
-        lengths = ([min(longest, size - start) for start in range(0, size, longest)] for size in sizes)
-        return [Forest.of(samples(*each), share_prefixes=False).batch() for each in lengths]
+        if not trees:
+            for count, size in product(dict.fromkeys([rows, 1]), descending(length)):
+                yield padded_rows([sample(size) for _ in range(count)])
+            return
+        longest = int(self.train.samples.table["length"].max())  # no step has more tokens than its samples one by one
+        for size in descending(min(rows * length, self.settings.total_batch_size * longest)):
+            samples = [sample(min(longest, size - start)) for start in range(0, size, longest)]
+            yield Forest.of(samples, share_prefixes=False).batch()
 
-    def describe_model(self, folder: Path) -> None:
-        super().describe_model(folder)
+    def describe_model(self, model: LanguageModel, folder: Path) -> None:
+        super().describe_model(model, folder)
         self.prompting.write(folder / PROMPTING)
 
-    def place_data(self, ranks: Ranks) -> Mode:
-        ids = [examples.samples.ids for examples in (self.train, self.val) if examples]
-        return place(ids, self.settings.load_mode, ranks, host_work="prefix trees are built on the host")
-
-    def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
+    def generate(self, model: LanguageModel, ranks: Ranks) -> list[tuple[str, str]]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations
         count = min(wanted, len(samples))
         chosen = [samples[index * len(samples) // count] for index in range(count)]
         prompts = [sample.ids[: sample.prompt_length].tolist() for sample in chosen]
-        return list(zip(map(self._last_words, prompts), self.continue_texts(prompts, ranks), strict=True))
+        return list(zip(map(self._last_words, prompts), self.continue_texts(model, prompts, ranks), strict=True))
 
     def _last_words(self, prompt: list[int]) -> str:
         """The last line of the last message."""

@@ -14,23 +14,19 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError, first_line, in_units
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import RankBatches
+from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
 from shardtune.data.features.shards import differing_columns, holds_shards
-from shardtune.data.storage.load_modes import Mode, place
-from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.weights import count_parameters
 from shardtune.trainers.estimate.memory import Footprint
 from shardtune.trainers.features.model import CONFIG, Input, ModelConfig, is_feature_model, read_model_config
 from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
 from shardtune.trainers.features.scoring import Anchored, Scored, scores
-from shardtune.trainers.tasks.base import Task
+from shardtune.trainers.tasks.base import DataSummary, Task
 
 log = logging.getLogger(__name__)
 
-_BYTES_PER_PARAMETER = 16
-"""A gradient, its bucket, and Adam's two moments, in float32."""
 _READING = {"label_column", "key_column", "ignore_columns", "fill"}
 _ARCHITECTURE = ("hidden_size", "num_layers", "num_heads", "standardize")
 
@@ -45,21 +41,18 @@ class FeaturesTask(Task):
         augment = import_function(settings.augment, "--augment") if settings.augment else None
         self.earlier = None if names_a_network(settings.model) else read_model_config(Path(settings.model))
         """The config of the exported model that training starts from."""
-        self.data = data = prepare_features(settings.with_values(standardize=False) if self.earlier else settings)
-        shuffle = (settings.shuffle_window, settings.seed)
-        selection = data.resampled or data.train.split
-        self.train = FeatureExamples(data.train.shards.arrays, selection, settings.batch_size, *shuffle, augment)
-        self.val = None
-        if data.val:
-            self.val = FeatureExamples(
-                data.val.shards.arrays, data.val.split, settings.batch_size, relabel=data.relabel
-            )
+        self.data = data = prepare_features(settings, standardize=settings.standardize and not self.earlier)
+        selection, shuffle = data.resampled or data.train.split, (settings.shuffle_window, settings.seed)
+        self.train = FeatureExamples(data.train.shards.arrays, selection, *shuffle, augment)
+        self.val = FeatureExamples(data.val.shards.arrays, data.val.split, relabel=data.relabel) if data.val else None
+        arrays = (rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values())
+        self.stored, self.host_work = list(dict.fromkeys(arrays)), "--augment runs on the host" if augment else ""
         sets = " ".join(part.shards.fingerprint for part in (data.train, data.val) if part)
         self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
         self.config = self._model_config()
         if settings.activation_checkpointing and self.config.model != "transformer":
             log.warning("--activation_checkpointing has no effect on %s.", self.config.model)
-        self._try_out(Scored(Anchored(self.config)))
+        self.footprint = self._try_out(Scored(Anchored(self.config)))
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
@@ -68,10 +61,8 @@ class FeaturesTask(Task):
         return is_network or has_labels or any(map(holds_shards, settings.data))
 
     @classmethod
-    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
-        if not names_a_network(settings.model) and is_feature_model(Path(settings.model)):
-            settings = _as_trained(settings)
-        elif not names_a_network(settings.model):
+    def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
+        if not names_a_network(settings.model) and not is_feature_model(Path(settings.model)):
             raise UserError(
                 f"--model {settings.model} cannot train on features. Give mlp, transformer or module:factory."
             )
@@ -81,11 +72,10 @@ class FeaturesTask(Task):
             )
         if settings.model in BUILT_IN and settings.integer_inputs:
             raise UserError(f"--integer_inputs is for a model of your own: {settings.model} takes floats.")
-        if settings.given().get("precision") == "auto":
-            settings = settings.with_values(precision="fp32")
-        defaults = {"total_batch_size": 512, "learning_rate": 1e-3, "max_epochs": 20, "eval_interval": 0}
-        settings = settings.with_defaults(precision="fp32", **defaults)
-        return settings.with_defaults(batch_size=min(256, settings.total_batch_size))
+        total = settings.given().get("total_batch_size", 512)
+        defaults = {"total_batch_size": total, "batch_size": min(256, total), "learning_rate": 1e-3, "max_epochs": 20}
+        defaults |= {"precision": "fp32", "eval_interval": 0}
+        return defaults if names_a_network(settings.model) else defaults | _as_trained(settings)
 
     def _model_config(self) -> ModelConfig:
         settings, shards = self.settings, self.data.train.shards
@@ -125,7 +115,7 @@ class FeaturesTask(Task):
                 examples.relabel = numbers if examples.relabel is None else numbers[examples.relabel]
         return config
 
-    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+    def summary(self, layout: Layout) -> DataSummary:
         shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
         count, size = len(shards.starts) - 1, sum(rows.nbytes for rows in shards.arrays.values())
         forms = ", ".join(f"{name} {rows.dtype} {rows.shape[1:]}" for name, rows in shards.arrays.items())
@@ -141,7 +131,8 @@ class FeaturesTask(Task):
             changes = zip(resampled.changed, resampled.before, resampled.after, strict=True)
             listed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
             lines.append(f"Class sampling: {listed or 'no change'}; {len(self.train):,} rows an epoch")
-        return {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}, lines
+        facts = {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}
+        return DataSummary(facts, lines)
 
     def load_model(self, dtype: torch.dtype) -> nn.Module:
         """Built whole on every rank from the same seed, so that the ZeRO stage cannot change the first weights."""
@@ -169,10 +160,10 @@ class FeaturesTask(Task):
             set_z3_leaf_module(model, True)
         return scored
 
-    def _try_out(self, scored: Scored) -> None:
+    def _try_out(self, scored: Scored) -> Footprint:
         """One forward pass, which finds a model that does not fit the data, and measures what a row costs."""
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        [batch, *_] = self.train.rank_batches(1, range(min(2, len(self.train))), 0, 1).micro_batches
+        [batch, *_] = self.train.rank_batches(1, range(min(2, len(self.train))), Layout(batch_size=2)).micro_batches
         tensors = {name: torch.as_tensor(array, device=device) for name, array in batch.items()}
         scored.to(device).model.eval()
         saved: dict[int, int] = {}
@@ -195,34 +186,16 @@ class FeaturesTask(Task):
         for parameter in scored.parameters():
             saved.pop(parameter.untyped_storage().data_ptr(), None)
         rows = len(next(iter(tensors.values())))
-        self._flops_per_row: int = 3 * counter.get_total_flops() // rows  # backward costs twice as much
+        flops = 3 * counter.get_total_flops() // rows  # backward costs twice as much
         activations = 2 * sum(saved.values()) // rows  # and their gradients
         if not (trained := sum(parameter.numel() for parameter in scored.parameters() if parameter.requires_grad)):
             raise UserError(f"--model {self.settings.model} has no weights to train.")
-        self._footprint = Footprint(count_parameters(scored), trained, trained, activations, activations)
+        return Footprint(count_parameters(scored), trained, trained, activations, activations, flops)
 
-    def footprint(self) -> Footprint:
-        return self._footprint
-
-    def place_data(self, ranks: Ranks) -> Mode:
-        data = {id(rows): rows for examples in (self.train, self.val) if examples for rows in examples.arrays.values()}
-        host_work = "--augment runs on the host" if self.settings.augment else ""
-        return place(
-            list(data.values()),
-            self.settings.load_mode,
-            ranks,
-            training_bytes=self._footprint.activation_bytes * self.settings.batch_size
-            + _BYTES_PER_PARAMETER * self._footprint.trained,
-            host_work=host_work,
-        )
-
-    def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
+    def metrics(self, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
         return scores(self.config.target, sums, supervised)
 
-    def flops(self, batches: RankBatches) -> float:
-        return float(self._flops_per_row * batches.samples)
-
-    def describe_model(self, folder: Path) -> None:
+    def describe_model(self, model: Scored, folder: Path) -> None:
         self.config.write(folder / CONFIG)
 
     @classmethod
@@ -230,7 +203,7 @@ class FeaturesTask(Task):
         super().write_weights(settings, {name.removeprefix("model."): each for name, each in weights.items()}, folder)
 
 
-def _as_trained(settings: TrainSettings) -> TrainSettings:
+def _as_trained(settings: TrainSettings) -> dict[str, Any]:
     """To go on from an exported model, with its architecture and its scaling."""
     config = read_model_config(Path(settings.model))
     fixed = config.model_dump(include=set(_ARCHITECTURE)) | {"objective": config.target.objective}
@@ -239,4 +212,4 @@ def _as_trained(settings: TrainSettings) -> TrainSettings:
         if (asked := settings.given().get(name, value)) != value:
             raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
     reading = config.model_dump(include=set() if settings.labels else _READING - {"fill"})  # only `shard` fills
-    return settings.with_values(**fixed).with_defaults(**reading)
+    return fixed | reading

@@ -1,7 +1,7 @@
 """What all tasks on a causal language model share: its config, tokenizer, weights and export."""
 
 import logging
-from abc import abstractmethod
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -13,19 +13,17 @@ from transformers import PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
-from shardtune.data.examples import Batch, RankBatches
+from shardtune.data.examples import Batch
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.estimate.memory import Footprint
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import export, lora
-from shardtune.trainers.lm.compile_probe import try_compiling
-from shardtune.trainers.lm.compiling import Compiler, breaks_so_far, graphs_so_far
-from shardtune.trainers.lm.loading import empty_model, load_config, load_weights
+from shardtune.trainers.lm.compile_probe import compile_model
+from shardtune.trainers.lm.compiling import Compiler
+from shardtune.trainers.lm.loading import load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_head
-from shardtune.trainers.lm.sizes import Sizes
+from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -34,7 +32,6 @@ _GENERATED_TOKENS = 40
 
 
 class LanguageTask(Task):
-    model: LanguageModel
     has_tokenizer = True
     varying_shapes: ClassVar[bool]
 
@@ -42,7 +39,7 @@ class LanguageTask(Task):
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
         self.vocab_size: int = self.config.get_text_config().vocab_size
-        self.sizes = Sizes(empty_model(self.config, settings.trust_remote_code), settings)
+        self.footprint = footprint_of(self.config, settings)
         if settings.use_lora:
             lora.peft()  # if it is missing, say so before weights load
 
@@ -56,71 +53,55 @@ class LanguageTask(Task):
         return [self.tokenizer.eos_token_id] if self.has_tokenizer and self.tokenizer.eos_token else []
 
     @classmethod
-    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
+    def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
         if lora.base_of(settings.model) and not isinstance(settings, EvalSettings):
             raise UserError(
                 f"{settings.model} is a LoRA adapter. To train it further, merge it with `export --merge_lora`."
             )
         config = load_config(settings.model, settings.trust_remote_code).get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or settings.max_length
-        settings = settings.with_defaults(max_length=min(settings.max_length, positions))
-        if settings.max_length > positions:
+        if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
-        return settings.with_defaults(learning_rate=1e-4) if settings.use_lora else settings
+        return {"max_length": min(settings.max_length, positions)} | (
+            {"learning_rate": 1e-4} if settings.use_lora else {}
+        )
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
-        self.model = LanguageModel(load_weights(self.settings, self.config, dtype))
-        return self.model
-
-    def check_model(self, ranks: Ranks) -> FastPaths:
-        return choose_head(self.model, ranks)
-
-    def speed_up(self, paths: FastPaths, ranks: Ranks) -> FastPaths:
         settings = self.settings
-        if settings.compile is False or (settings.compile is None and ranks.device.type != "cuda"):
-            reason = "--compile is false" if settings.compile is False else "on CPU it needs --compile true"
-            return paths.but({"compiled": reason}, compiled=False)
-        if settings.dropout or (settings.use_lora and settings.lora_dropout):
-            return paths.but({"compiled": "with dropout, compiled code cannot be checked"}, compiled=False)
+        return LanguageModel(
+            load_weights(settings, self.config, dtype, settings.seed, settings.activation_checkpointing)
+        )
 
-        log.info("Compiling. --compile false starts sooner.")
-        graphs, breaks = graphs_so_far(), breaks_so_far()
-        self.compiler = Compiler(self.model, self.varying_shapes)
-        if failure := try_compiling(self.compiler, self.probe_batches(ranks), ranks):
-            log.warning("Going on without torch.compile: %s.", failure)
-            return paths.but({"compiled": failure}, compiled=False)
-        if not self.compiler.layers:
-            return paths.but(
-                {"compiled": "the model's layers are not transformers' own, so only its loss is"}, compiled=False
-            )
-        self.graphs_at_start = graphs_so_far()
-        return paths.but(compiled=True, graphs=graphs_so_far() - graphs, graph_breaks=len(breaks_so_far() - breaks))
+    def compiled(self, model: LanguageModel, batches: Iterable[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:
+        """`batches` stand for all that training will meet, the usual shape first, and are the same on all ranks."""
+        settings = self.settings
+        if settings.compile is False:
+            reason = "--compile is false"
+        elif settings.compile is None and ranks.device.type != "cuda":
+            reason = "on CPU it needs --compile true"
+        elif settings.dropout or (settings.use_lora and settings.lora_dropout):
+            reason = "with dropout, compiled code cannot be checked"
+        else:
+            return compile_model(Compiler(model, self.varying_shapes), list(batches), paths, ranks)
+        return paths.but({"compiled": reason}, compiled=False)
 
-    @abstractmethod
-    def probe_batches(self, ranks: Ranks) -> list[Batch]:
-        """Micro-batches that stand for all that training will meet, the usual shape first. The same on all ranks."""
-
-    def paths_taken(self, paths: FastPaths) -> FastPaths:
-        if not paths.compiled:
-            return paths
-        return paths.but(late_graphs=graphs_so_far() - self.graphs_at_start, uncompiled_calls=self.compiler.plain_calls)
-
-    def footprint(self) -> Footprint:
-        return self.sizes.footprint()
-
-    def flops(self, batches: RankBatches) -> float:
-        return self.sizes.flops(batches)
+    def preview(self, split: str, ids: list[int], prompt_length: int) -> dict[str, Any]:
+        prompt, whole = self.decode(ids[:prompt_length]), self.decode(ids)
+        mask = [0] * prompt_length + [1] * (len(ids) - prompt_length)
+        return {"split": split, "input_ids": ids, "loss_mask": mask, "prompt": prompt, "target": whole[len(prompt) :]}
 
     def decode(self, ids: list[int]) -> str:
+        if not self.has_tokenizer:
+            return " ".join(map(str, ids))
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def continue_texts(self, prompts: list[list[int]], ranks: Ranks) -> list[str]:
+    def continue_texts(self, model: LanguageModel, prompts: list[list[int]], ranks: Ranks) -> list[str]:
         """The model's most likely next tokens, as far as a stop token. One batch, as ZeRO-3 gathers in every pass."""
         if not prompts:
             return []
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(ranks.device)
-        with self.model.own_attention(), varying_shapes():
-            output = cast(Any, self.model.lm).generate(
+        with model.own_attention(), varying_shapes():
+            output = cast(Any, model.lm).generate(
                 ids.clamp(min=0),
                 attention_mask=(ids >= 0).long(),
                 do_sample=False,
@@ -132,10 +113,10 @@ class LanguageTask(Task):
         rows = output[:, ids.shape[1] :].tolist()
         return [self.decode([token for token in row if token not in self.stop_ids]) for row in rows]
 
-    def describe_model(self, folder: Path) -> None:
-        export.write_configs(self.model.lm, self.config, self.stop_ids, folder)
+    def describe_model(self, model: LanguageModel, folder: Path) -> None:
+        export.write_configs(model.lm, self.config, self.stop_ids, folder)
         if self.settings.use_lora:
-            lora.write_adapter_config(self.model.lm, folder)
+            lora.write_adapter_config(model.lm, folder)
         if self.has_tokenizer:
             self.tokenizer.save_pretrained(folder)
 

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.examples import Batch
+from shardtune.data.examples import Batch, Layout
 from shardtune.data.io.files import expand
-from shardtune.data.storage.load_modes import Mode, place
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.corpus import open_corpus
 from shardtune.data.tokens.documents import holds_plain_text
@@ -20,6 +19,10 @@ from shardtune.data.tokens.manifest import is_manifest
 from shardtune.data.tokens.shards import is_shard
 from shardtune.data.tokens.windows import Windows
 from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.probe import choose_head
+from shardtune.trainers.tasks.base import DataSummary
 from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ _PROMPT_TOKENS = 12
 class TokensTask(LanguageTask):
     unit = "tokens"
     varying_shapes = False
+    host_work = "a step's tokens are too few to be worth GPU memory"
     train: Windows
     val: Windows | None
 
@@ -42,10 +46,11 @@ class TokensTask(LanguageTask):
         if self.has_tokenizer:
             self._check_tokenizer()
 
-        shape = (settings.max_length, settings.batch_size, self.vocab_size)
+        shape = (settings.max_length, self.vocab_size)
         self.train = Windows(self.corpus.train, *shape, seed=settings.seed if settings.shuffle else None)
         cap = _VAL_TOKENS if settings.eval_steps is None else settings.eval_steps * settings.total_batch_size
         self.val = Windows(self.corpus.val, *shape, limit=cap // settings.max_length) if self.corpus.val else None
+        self.stored = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
         self.fingerprint = self.corpus.fingerprint
         self.data_versions = next((source.entry.versions for source in self.corpus.sources if source.entry), {})
 
@@ -57,18 +62,10 @@ class TokensTask(LanguageTask):
         return not is_for_dialogue and all(holds_plain_text(path, settings.text_field) for path in settings.data)
 
     @classmethod
-    def with_defaults(cls, settings: TrainSettings) -> TrainSettings:
-        settings = super().with_defaults(settings)
-        rate = 6e-4 if settings.from_scratch else settings.learning_rate if settings.use_lora else 3e-5
-        return settings.with_defaults(
-            total_batch_size=max(1, _TOTAL_BATCH_SIZE // settings.max_length) * settings.max_length,
-            learning_rate=rate,
-            max_epochs=1,
-        )
-
-    @classmethod
-    def example_size(cls, settings: TrainSettings) -> int:
-        return settings.max_length
+    def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
+        defaults = {"learning_rate": 6e-4 if settings.from_scratch else 3e-5} | super().defaults(settings)
+        length = defaults["max_length"]
+        return defaults | {"total_batch_size": max(1, _TOTAL_BATCH_SIZE // length) * length, "max_epochs": 1}
 
     def _find_tokenizer(self) -> bool:
         """Shards need none. A model that is only a config gets the one that they were made with, if it is at hand."""
@@ -94,7 +91,7 @@ class TokensTask(LanguageTask):
                     f"other things than those of {ours}. Run `prepare` with --tokenizer {ours}{mend}."
                 )
 
-    def report(self, world_size: int) -> tuple[dict[str, Any], list[str]]:
+    def summary(self, layout: Layout) -> DataSummary:
         train, val, rule = self.corpus.train, self.corpus.val, self.corpus.rule
         facts = {
             "train_tokens": len(train),
@@ -117,43 +114,29 @@ class TokensTask(LanguageTask):
                 lines.append("Hint: more is held out than is trained on. Prepare the data with a smaller --shard_size.")
         if empty := self.corpus.dropped.get("empty"):
             lines.append(f"Dropped: {empty:,} empty documents.")
-        return facts, lines
+        return DataSummary(facts, lines)
 
     def previews(self) -> Iterator[dict[str, Any]]:
         for split, windows in (("train", self.train), ("val", self.val)):
             for ids in map(windows.window, range(len(windows))) if windows else ():
-                prompt, whole = (self._as_text(part) for part in (ids[:1], ids))
-                yield {
-                    "split": split,
-                    "input_ids": ids,
-                    "loss_mask": [0] + [1] * (len(ids) - 1),
-                    "prompt": prompt,
-                    "target": whole[len(prompt) :],
-                }
+                yield self.preview(split, ids, prompt_length=1)
 
-    def _as_text(self, ids: list[int]) -> str:
-        return self.decode(ids) if self.has_tokenizer else " ".join(map(str, ids))
+    def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
+        return self.compiled(model, self._probe_batches(batch_size, ranks), choose_head(model, ranks), ranks)
 
-    def probe_batches(self, ranks: Ranks) -> list[Batch]:
-        """Those of a full step. An epoch's short last one runs as plain code, which is quicker than compiling."""
+    def _probe_batches(self, batch_size: int, ranks: Ranks) -> Iterator[Batch]:
+        """The shapes of a full step. An epoch's short last one runs as plain code, which is quicker than compiling."""
         windows = min(len(self.train), self.settings.total_batch_size // self.settings.max_length)
-        own = self.train.rank_batches(1, range(windows), ranks.rank, ranks.world_size).micro_batches
+        own = self.train.rank_batches(1, range(windows), Layout(batch_size, ranks.rank, ranks.world_size)).micro_batches
         counts = set[int]().union(*ranks.gather({len(batch["ids"]) for batch in own if len(batch["labels"])}))
-        rng = np.random.default_rng(0)
-        return [{"ids": rng.integers(self.vocab_size, size=(rows, self.train.length))} for rows in sorted(counts)[::-1]]
+        for rows in sorted(counts, reverse=True):
+            yield {"ids": np.random.default_rng(0).integers(self.vocab_size, size=(rows, self.train.length))}
 
-    def place_data(self, ranks: Ranks) -> Mode:
-        data = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
-        return place(
-            data, self.settings.load_mode, ranks, host_work="a step's tokens are too few to be worth GPU memory"
-        )
+    def metrics(self, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
+        return super().metrics(sums, supervised) | {"perplexity": (sums["loss"] / supervised).exp().item()}
 
-    def scores(self, sums: Mapping[str, Tensor], supervised: int) -> dict[str, float]:
-        loss = sums["loss"] / supervised
-        return {"loss": loss.item(), "perplexity": loss.exp().item()}
-
-    def generate(self, ranks: Ranks) -> list[tuple[str, str]]:
+    def generate(self, model: LanguageModel, ranks: Ranks) -> list[tuple[str, str]]:
         windows, wanted = self.val or self.train, self.settings.eval_generations * self.has_tokenizer
         count, length = min(wanted, len(windows)), min(_PROMPT_TOKENS, windows.length // 2)
         prompts = [windows.window(index * len(windows) // count)[:length] for index in range(count)]
-        return list(zip(map(self.decode, prompts), self.continue_texts(prompts, ranks), strict=True))
+        return list(zip(map(self.decode, prompts), self.continue_texts(model, prompts, ranks), strict=True))

@@ -9,11 +9,6 @@ from typing import Any
 
 from jinja2 import Environment, StrictUndefined
 
-from shardtune.configs.base import Settings
-from shardtune.configs.dialogue import PackingSettings, SampleSettings
-from shardtune.configs.features import FeatureSettings
-from shardtune.configs.tokens import TokenSettings
-from shardtune.configs.train import LoraSettings, TrainSettings
 from shardtune.data.storage.atomic import writing
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
@@ -33,7 +28,7 @@ _CHARTS = {
 
 def write_report(plan: Plan, paths: FastPaths, state: RunState, folder: RunFolder, has_ended: bool) -> None:
     rows, generations = _lines(folder.metrics), _lines(folder.generations)
-    best, unused = state.progress.best_step, _unused(plan.settings)
+    best, unused = state.progress.best_step, plan.settings.unused(plan.settings.task)
     charts = {title: _chart(rows, names, best) for title, names in _CHARTS.items()}
     shown_steps = {best, *(each["step"] for each in generations[:1] + generations[-1:])}
     template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
@@ -46,24 +41,12 @@ def write_report(plan: Plan, paths: FastPaths, state: RunState, folder: RunFolde
         last=next((row for row in reversed(rows) if row.get("train/loss") is not None), None),
         minutes=sum(row.get("train/step_seconds", 0) for row in rows) / 60,
         charts={title: chart for title, chart in charts.items() if chart},
-        data_lines=plan.data_lines,
+        data_lines=plan.data.lines,
         paths=paths.rows(),
         generations=[each for each in generations if each["step"] in shown_steps],
     )
     with writing(folder.report):
         folder.report.write_text(text, encoding="utf-8", errors="replace")
-
-
-def _unused(settings: TrainSettings) -> set[str]:
-    """The settings of the other tasks, and LoRA's when it is off."""
-    topics: dict[type[Settings], bool] = {
-        SampleSettings: settings.task == "dialogue",
-        PackingSettings: settings.task == "dialogue",
-        TokenSettings: settings.task == "tokens",
-        FeatureSettings: settings.task == "features",
-        LoraSettings: settings.use_lora,
-    }
-    return {name for topic, is_used in topics.items() if not is_used for name in topic.model_fields}
 
 
 def _lines(path: Path) -> list[dict[str, Any]]:

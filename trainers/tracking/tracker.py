@@ -14,6 +14,7 @@ from shardtune.data.storage.atomic import write_json, writing
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.lm.compiling import late_work_so_far
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.tracking.report import write_report
 from shardtune.trainers.tracking.wandb_run import WandbRun
@@ -40,6 +41,7 @@ class Tracker:
 class MainTracker(Tracker):
     def __init__(self, plan: Plan, paths: FastPaths, folder: RunFolder, state: RunState) -> None:
         self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
+        self.after_probe = late_work_so_far()
         write_json(folder.paths, asdict(paths))
         self.wandb = WandbRun(
             plan.settings, {"plan": plan.as_json(), "paths": asdict(paths)}, folder.path, state.wandb_id
@@ -68,7 +70,7 @@ class MainTracker(Tracker):
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self.bar.close()
-        paths = self.plan.task.paths_taken(self.paths)
+        paths = self.paths.but({}, **late_work_so_far() - self.after_probe) if self.paths.compiled else self.paths
         try:
             write_json(self.folder.paths, asdict(paths))
             if self.plan.settings.report:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import wandb
 
 from shardtune.configs.errors import first_line
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import OutputSettings
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ _UPLOAD_SECONDS = 60
 
 
 class WandbRun:
-    def __init__(self, settings: TrainSettings, facts: Mapping[str, Any], folder: Path, run_id: str) -> None:
+    def __init__(self, settings: OutputSettings, facts: Mapping[str, Any], folder: Path, run_id: str) -> None:
         self.options: dict[str, Any] = {
             "id": run_id,
             "project": settings.wandb_project or os.environ.get("WANDB_PROJECT") or "shardtune",

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from shardtune.configs.dialogue import PROMPT_STYLES, Ablation
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.text import read_text
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.items import Person
 from shardtune.data.dialogue.render.styles import SIMPLE, OneMessage
 from shardtune.data.dialogue.render.template import OPENING_TURN
@@ -44,7 +44,7 @@ class Prompting(Versioned):
     persons: list[Persona] = []
 
     @classmethod
-    def of(cls, settings: TrainSettings) -> Self:
+    def of(cls, settings: DialogueDataSettings) -> Self:
         style = settings.prompt_style
         source = {"chat": None, "simple": SIMPLE}[style] if style in PROMPT_STYLES else _read_style(style)
         values = settings.model_dump(include={"max_length", "max_context_turns"})

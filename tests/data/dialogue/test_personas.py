@@ -79,7 +79,7 @@ def test_a_users_own_style_writes_the_message_and_is_part_of_the_fingerprint():
         )
         made.append(make([ANN], prompt_style="style.jinja"))
     assert made[1].prompts()[1] == "u:Bob=a Ann=b Bob={{ 1 }} Ann?|a:"
-    assert made[0].prepared.fingerprint != made[1].prepared.fingerprint
+    assert made[0].prepared.entry.fingerprint != made[1].prepared.entry.fingerprint
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from shardtune.data.dialogue.batches import DialogueExamples
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
+from shardtune.data.examples import Layout
 from tests.support import tiny
 from tests.support.dialogues import make
 
@@ -76,15 +77,28 @@ def test_a_split_keeps_every_term_in_the_fewest_and_most_even_parts(samples, sha
     assert len(parts) == ranks or least_largest(len(parts) - ranks) > capacity
 
 
+@given(samples, samples, st.booleans(), st.integers(2 * LONGEST, 40), st.integers(1, 4))
+def test_a_split_never_parts_a_pair_or_turns_it_round(chosen, rejected, share, capacity, ranks):
+    pairs = list(zip(chosen, rejected, strict=False))
+    samples = [side for pair in pairs for side in pair]
+    parts = Forest.of(samples, share, group_size=2).split(capacity, ranks)
+    found = [pair for part in parts for pair in zip(part.samples[::2], part.samples[1::2], strict=True)]
+    assert sorted(tuple(map(id, pair)) for pair in found) == sorted(tuple(map(id, pair)) for pair in pairs)
+    assert sum((terms_of_batch(part.batch()) for part in parts if part.samples), Counter()) == terms_of_samples(samples)
+    assert (len(parts) % ranks, max(part.tokens for part in parts) <= capacity) == (0, True)
+
+
 @pytest.mark.parametrize("packing", ["trees", "unshared", "rows"])
 @pytest.mark.parametrize("unit", ["conversation", "sample"])
 def test_ranks_take_disjoint_parts_of_one_order_in_equally_many_batches(packing, unit):
     stored = make(tiny.chats(6), extractor="expanded", max_length=64).prepared.train
-    examples = DialogueExamples(stored, 1, 64, packing, unit, seed=1)
+    examples = DialogueExamples(stored, 64, packing == "trees", unit, seed=1)
     steps = [range(start, min(start + 5, len(stored))) for start in range(0, len(stored), 5)]
 
     def terms(epoch, step, ranks):
-        shares = [examples.rank_batches(epoch, step, rank, ranks) for rank in range(ranks)]
+        shares = [
+            examples.rank_batches(epoch, step, Layout(1, rank, ranks, packing != "rows")) for rank in range(ranks)
+        ]
         found = sum((terms_of_batch(batch) for share in shares for batch in share.micro_batches), Counter())
         assert {(len(share.micro_batches), share.supervised) for share in shares} == {
             (len(shares[0].micro_batches), found.total())
@@ -98,6 +112,6 @@ def test_ranks_take_disjoint_parts_of_one_order_in_equally_many_batches(packing,
 
 def test_shuffling_keeps_a_conversations_samples_together():
     stored = make(tiny.chats(20), extractor="expanded").prepared.train
-    conversations = stored.table["conversation"][DialogueExamples(stored, 1, 2048, "trees", "conversation", 1).order(1)]
+    conversations = stored.table["conversation"][DialogueExamples(stored, 2048, True, "conversation", 1).order(1)]
     assert np.count_nonzero(np.diff(conversations)) == 19
     assert conversations.tolist() != sorted(conversations)

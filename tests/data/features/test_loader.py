@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardtune.configs.errors import UserError
+from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Resampled, Split, apportion
 from shardtune.data.features.shards import ShardSet
@@ -87,8 +88,11 @@ def shards(tmp_path_factory):
 
 def step(shards, positions, world_size=1, batch_size=64, epoch=1, augment=jitter):
     """Each real row's label -> its features, and each rank's batches."""
-    examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), batch_size, 3, 42, augment)
-    ranks = [examples.rank_batches(epoch, positions, rank, world_size).micro_batches for rank in range(world_size)]
+    examples = FeatureExamples(shards.arrays, Split.whole(shards.starts), 3, 42, augment)
+    ranks = [
+        examples.rank_batches(epoch, positions, Layout(batch_size, rank, world_size)).micro_batches
+        for rank in range(world_size)
+    ]
     real = [{name: array[it["real_rows"]] for name, array in it.items()} for batches in ranks for it in batches]
     return sorted(row for it in real for row in zip(it["labels"], it["features"].tolist(), strict=True)), ranks
 

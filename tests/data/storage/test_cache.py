@@ -14,7 +14,7 @@ import pytest
 
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.cache import build_lock, cached, content_digest
-from shardtune.trainers.plan import open_task
+from shardtune.trainers.resolve import open_task
 from tests.support import tiny
 from tests.support.shards import prose
 

@@ -9,9 +9,10 @@ import torch
 from torch.nn import functional
 
 from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Layout
 from shardtune.trainers.features import networks
 from shardtune.trainers.features.model import FeatureModel
-from shardtune.trainers.plan import open_task
+from shardtune.trainers.resolve import open_task
 from tests.support import features as own
 from tests.support import tiny
 from tests.support.features import pretend_gpu, shard, stored
@@ -30,11 +31,11 @@ SHAPES = {"input_shapes": {"features": (4, 3)}, "output_shape": (3,)}
 
 def plain_curve(build, flags, loss_of):
     """Which rows a step holds is asked of the loader, which is tested by itself."""
-    examples = open_task(TrainSettings.parse(flags | {"cache_dir": "cache", "batch_size": 64})).train
+    examples = open_task(TrainSettings.parse(flags | {"cache_dir": "cache"})).train
     steps = []
     for epoch in (1, 2):
         for start in range(0, len(examples), 12):
-            [batch] = examples.rank_batches(epoch, range(len(examples))[start : start + 12], 0, 1).micro_batches
+            [batch] = examples.rank_batches(epoch, range(len(examples))[start : start + 12], Layout(64)).micro_batches
             real = np.flatnonzero(batch.pop("real_rows"))
             steps.append([{name: torch.tensor(array[row : row + 1]) for name, array in batch.items()} for row in real])
     torch.manual_seed(42)
@@ -149,18 +150,19 @@ def note_memory():
     """After the data is placed, each rank writes down which memory holds it, and how much of its own that took."""
     import psutil
 
-    from shardtune.trainers.tasks.features import FeaturesTask
+    from shardtune.trainers import run
 
     def private():
         return (memory := psutil.Process().memory_info()).rss - memory.shared
 
-    def place_data(task, ranks, place=FeaturesTask.place_data):
+    def measured(data, asked, ranks, place=run.place, **more):
         before = private()
-        place(task, ranks)
+        mode = place(data, asked, ranks, **more)
         inodes = [line.split()[4] for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:shard" in line]
         np.save(f"rank{ranks.rank}.npy", [private() - before, *sorted(map(int, inodes))])
+        return mode
 
-    FeaturesTask.place_data = place_data
+    run.place = measured
 
 
 def test_memory_mode_keeps_one_copy_for_the_node():

@@ -28,6 +28,13 @@ def test_chunks_give_the_loss_and_the_gradients_of_whole_logits(monkeypatch, voc
     torch.testing.assert_close(total, expected.sum())
     torch.testing.assert_close(*(torch.autograd.grad(0.3 * each, [hidden, *head]) for each in (total, expected.sum())))
 
+    weights = torch.randn(terms)
+    weighted = HeadLoss(scale, cap)(hidden, labels, *head, weights)
+    logits = F.linear(hidden, *head) * scale
+    plain = F.cross_entropy(cap * (logits / cap).tanh() if cap else logits, labels, reduction="none") @ weights
+    torch.testing.assert_close(weighted, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(each, [hidden, *head]) for each in (weighted, plain)))
+
 
 def test_in_bf16_the_gradient_of_the_head_is_no_worse_for_many_chunks(monkeypatch):
     """Summed in bf16, 128 chunks put it off by 1%."""

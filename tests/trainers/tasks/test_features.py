@@ -9,8 +9,9 @@ import torch
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
+from shardtune.data.examples import Layout
 from shardtune.trainers.features.model import FeatureModel
-from shardtune.trainers.plan import open_task
+from shardtune.trainers.resolve import open_task
 from tests.support.features import numbered, shard
 
 ROWS = np.random.default_rng(0).normal(size=(40, 12))
@@ -24,7 +25,7 @@ def task_of(**flags):
 
 
 def labels_of(examples):
-    [batch] = examples.rank_batches(1, range(len(examples)), 0, 1).micro_batches
+    [batch] = examples.rank_batches(1, range(len(examples)), Layout(256)).micro_batches
     return batch["labels"].tolist()
 
 
@@ -51,7 +52,7 @@ def test_the_defaults_are_those_for_features(shardtune):
 def test_the_objective_is_told_from_the_labels(labels, asked, objective, output_shape, model):
     task = task_of(data=shard(ROWS, labels), objective=asked, model=model, standardize=True)
     assert (task.config.target.objective, task.config.target.output_shape) == (objective, output_shape)
-    [batch] = task.train.rank_batches(1, range(5), 0, 1).micro_batches
+    [batch] = task.train.rank_batches(1, range(5), Layout(256)).micro_batches
     assert task.load_model(torch.float32)(**{name: torch.as_tensor(it) for name, it in batch.items()})["loss"] > 0
 
 
@@ -152,7 +153,7 @@ def export(**flags):
     torch.manual_seed(1)
     module = task.load_model(torch.float32)
     Path("model").mkdir()
-    task.describe_model(Path("model"))
+    task.describe_model(module, Path("model"))
     task.write_weights(task.settings, module.state_dict(), Path("model"))
     return lambda rows: module.model.eval()(features=rows).detach()
 

@@ -126,7 +126,7 @@ def test_folders_patterns_and_several_files_are_read_in_natural_order():
         saved("No data.", f"parts/{name}")
     made = [make(data) for data in (Path("parts"), Path("parts/*.jsonl"), files)]
     assert [each.pairs() for each in made] == [PAIRS] * 3
-    assert len({each.prepared.fingerprint for each in made}) == 1
+    assert len({each.prepared.entry.fingerprint for each in made}) == 1
 
 
 @pytest.mark.parametrize(

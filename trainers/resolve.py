@@ -1,0 +1,134 @@
+"""From the settings that were asked for to those of the run. No other module changes a run's settings.
+
+In rising order of weight: the task's defaults, the demo's or a trained model's, then a DeepSpeed file and the flags,
+which must agree. What is still open after that follows from the device and from the data.
+"""
+
+import hashlib
+import logging
+from pathlib import Path
+
+import torch
+
+from shardtune.configs.demo import DEMO
+from shardtune.configs.devices import Device, find_gpu
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import LENGTH, EvalSettings, TrainSettings
+from shardtune.configs.zero import stated_settings, turns_off
+from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
+from shardtune.data.io.files import expand
+from shardtune.data.storage.atomic import writing
+from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
+from shardtune.trainers.estimate.estimate import Estimate
+from shardtune.trainers.schedule import Batching, Schedule
+from shardtune.trainers.tasks import TASKS
+from shardtune.trainers.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+
+def resolve(
+    asked: TrainSettings, world_size: int, device: Device, earlier: TrainSettings | None = None
+) -> tuple[TrainSettings, Task]:
+    """The run's settings, which describe the same run on any number of ranks, and its task with the data prepared.
+
+    A run that goes on from `earlier` keeps its precision, total batch and warm-up, whatever its ranks and length now.
+    """
+    settings = _before_data(_going_on(asked, earlier) if earlier else asked, device)
+    if earlier:
+        kept = earlier.model_dump(include={"total_batch_size", "warmup_steps"})
+        settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(**kept)
+    batching = Batching.of(settings, world_size, settings.example_size)
+    settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
+
+    task = TASKS[str(settings.task)](settings)
+    schedule = Schedule(settings, len(task.train), batching.examples_per_step)
+    found = {"max_epochs": schedule.max_epochs, "warmup_steps": schedule.warmup_steps}
+    if settings.auto_batch_size:
+        most = -(-batching.examples_per_step // world_size)
+        found["batch_size"] = Estimate(settings, task.footprint, device, world_size).largest_batch_size(most)
+    return settings.with_values(**found, auto_batch_size=False), task
+
+
+def open_task(asked: TrainSettings) -> Task:
+    """For looking at the data, which needs no batches."""
+    settings = _before_data(asked, device_at_hand())
+    return TASKS[str(settings.task)](settings)
+
+
+def resolve_without_data(asked: TrainSettings, device: Device) -> TrainSettings:
+    """For a language model's memory, which its config alone decides."""
+    return _for_task("tokens" if asked.task == "tokens" else "dialogue", asked, device)
+
+
+def adopt_zero_config(settings: TrainSettings) -> TrainSettings:
+    """`settings` with the values that their DeepSpeed file states. A value that contradicts a flag is refused."""
+    file, mend = settings.deepspeed, 'Make them agree, or write "auto" in the file.'
+    stated = stated_settings(file, settings.example_size, trains=not isinstance(settings, EvalSettings))
+    for key, (name, value) in stated.items():
+        chosen = settings.given().get(name, "auto")
+        settings = settings.with_values(**{name: value})
+        if chosen not in ("auto", getattr(settings, name)):
+            raise UserError(f"{file} sets {key} to {value}, but --{name} is {chosen}. {mend}")
+    if turns_off(file, precision := settings.precision):
+        raise UserError(f"{file} sets {precision}.enabled to false, but --precision is {precision}. {mend}")
+    return settings
+
+
+def _going_on(asked: TrainSettings, earlier: TrainSettings) -> TrainSettings:
+    if asked.resume not in ("auto", "never") and not asked.model and not asked.data:  # a checkpoint is all that is said
+        unlimited = dict.fromkeys(LENGTH) if LENGTH & asked.given().keys() else {}
+        asked = earlier.with_values(**unlimited | asked.given())
+    return asked.with_values(precision=earlier.precision) if asked.precision == "auto" else asked
+
+
+def _before_data(asked: TrainSettings, device: Device) -> TrainSettings:
+    settings = _for_scoring(asked) if isinstance(asked, EvalSettings) else asked
+    if not settings.model and not settings.data:
+        log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
+        settings = settings.with_defaults(**DEMO)
+    if not settings.data:
+        raise UserError("--data is missing. Name the files to train on, or leave out --model too for the demo.")
+    expand(path for path in (*settings.data, *settings.val_data) if not path.is_dir())  # refuses what is not there
+    if not settings.model:
+        raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
+
+    task = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
+    if idle := sorted(asked.unused(task) & asked.model_dump(exclude_defaults=True).keys()):
+        without_lora = " without --use_lora" * any("lora" in name for name in idle)
+        log.warning("These have no effect on --task %s%s: --%s.", task, without_lora, ", --".join(idle))
+    return _for_task(task, settings, device)
+
+
+def _for_task(task: str, settings: TrainSettings, device: Device) -> TrainSettings:
+    defaults = TASKS[task].defaults(settings := settings.with_values(task=task))
+    settings = adopt_zero_config(settings.with_defaults(**defaults))
+    if settings.precision == "auto":
+        is_old = not find_gpu(device.name) and not device.is_cpu and not has_bf16(torch.device("cuda"))
+        lacks_bf16 = device.is_cpu or is_old or turns_off(settings.deepspeed, "bf16")
+        settings = settings.with_values(precision=defaults.get("precision", "fp32" if lacks_bf16 else "bf16"))
+    if settings.min_lr > settings.learning_rate:
+        raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
+    return settings
+
+
+def _for_scoring(asked: EvalSettings) -> EvalSettings:
+    """A run's config.json may be given, so all in it that is about training is put aside."""
+    off = dict.fromkeys(("from_scratch", "use_lora", "activation_checkpointing", "compile"), False)
+    unset = dict.fromkeys(("early_stopping_patience", "augment", "gradient_accumulation_steps"))
+    settings = asked.with_values(**off, **unset, dropout=0, max_steps=1, class_sampling=[]).with_defaults(val_ratio=0)
+    if not (path := Path(settings.model) / PROMPTING).is_file():
+        return settings
+    trained = Prompting.read(path)
+    style: str = trained.prompt_style
+    if style == "file":
+        source = str(trained.style_template).encode()
+        file = settings.cache_dir / f"style_{hashlib.sha256(source).hexdigest()[:16]}.jinja"
+        with writing(file):
+            if not file.is_file() or file.read_bytes() != source:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(source)
+        style = str(file)
+    settings = settings.with_values(ablation_configs=settings.ablation_configs | {"trained": trained.ablation})
+    lengths = trained.model_dump(include={"max_length", "max_context_turns"})
+    return settings.with_defaults(**lengths, prompt_style=style, ablation_config="trained")
