@@ -1,7 +1,7 @@
 """Failures that are explained in one message, with no traceback, and the wording of such messages."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class RunError(Exception):
@@ -21,6 +21,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing when none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], *["..."] * (len(names) > most)])
 
 
 def first_line(error: BaseException) -> str:

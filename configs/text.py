@@ -16,6 +16,7 @@ from shardtune.configs.errors import UserError
 FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 """A Markdown fence, as stands around text that was copied from a chat window or a page."""
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
@@ -63,3 +64,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return file.read()
+
+
+def mended(text: str) -> str:
+    """Half a surrogate pair, left of a cut emoji, becomes U+FFFD."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

@@ -185,6 +185,13 @@ class FeatureDataSettings(FeatureSettings, CacheSettings, DataSettings):
     """What opening feature shards takes."""
 
 
+_OF_TASK: dict[str, type[Settings]] = {
+    "dialogue": DialogueDataSettings,
+    "tokens": TokenDataSettings,
+    "features": FeatureDataSettings,
+}
+
+
 class ScheduleSettings(DurationSettings, OptimizerSettings):
     """What decides the steps and their learning rates."""
 
@@ -204,8 +211,8 @@ class TrainSettings(
 
     def unused(self, task: str | None) -> set[str]:
         """The names of the settings that have no effect on a run of `task`."""
-        own = {"dialogue": DialogueDataSettings, "tokens": TokenDataSettings, "features": FeatureDataSettings}
-        names = {name for group in own.values() for name in group.model_fields} - own[str(task)].model_fields.keys()
+        names = {name for group in _OF_TASK.values() for name in group.model_fields}
+        names -= _OF_TASK[str(task)].model_fields.keys()
         if task == "features":
             names |= {"from_scratch", "tokenizer", "max_length", "compile"}
         return names if self.use_lora else names | LoraSettings.__annotations__.keys() - {"use_lora"}

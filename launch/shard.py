@@ -1,5 +1,6 @@
 """python launch/shard.py --features train_features.npy --labels train_labels.npy --output_dir shards"""
 
+from shardtune.configs.errors import listed
 from shardtune.configs.features import ShardSettings
 from shardtune.launch.console import command
 
@@ -16,7 +17,7 @@ def main(settings: ShardSettings) -> None:
     for name, facts in made.arrays.items():
         print(f"  {name}: {facts.dtype} {facts.row_shape}")
     if made.classes:
-        print(f"  classes: {', '.join(made.classes[:20])}{', ...' * (len(made.classes) > 20)}")
+        print(f"  classes: {listed(made.classes, 20)}")
     if made.val_rows:
         print(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
 

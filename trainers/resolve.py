@@ -93,7 +93,7 @@ def _before_data(asked: TrainSettings, device: Device) -> TrainSettings:
     if not settings.model:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
 
-    task = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
+    task: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
     if idle := sorted(asked.unused(task) & asked.model_dump(exclude_defaults=True).keys()):
         without_lora = " without --use_lora" * any("lora" in name for name in idle)
         log.warning("These have no effect on --task %s%s: --%s.", task, without_lora, ", --".join(idle))

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import UserError, listed
 from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.corpus import Counts, DialogueCorpus
 from shardtune.data.dialogue.extractors import Extracted
@@ -157,7 +157,7 @@ def _with_history(extracted: Extracted, history: History | None) -> Extracted:
 
 
 def _nothing_usable(paths: Sequence[Path], counts: Counts) -> UserError:
-    files = ", ".join(map(str, paths[:3])) + (f" and {len(paths) - 3} more" if len(paths) > 3 else "")
+    files = listed([str(path) for path in paths], 3)
     if not counts.dropped:
         return UserError(f"No usable sample in {files}: it holds no items.")
     reasons = ", ".join(f"{count} {reason}" for reason, count in counts.dropped.items())

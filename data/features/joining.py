@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import takewhile
 
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import UserError, listed
 from shardtune.data.features.arrays import Source
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def join(sources: Mapping[str, Source]) -> dict[str, Source]:
 
 def _rows_for(lead: Source, other: Source) -> list[int]:
     """The row of `other` for each row of `lead`."""
-    wanted, offered = _unique_keys(lead), _unique_keys(other)
+    wanted, offered = ours, theirs = _unique_keys(lead), _unique_keys(other)
     if set(wanted) != set(offered):
         loose_wanted, loose_offered = _loosened(wanted), _loosened(offered)
         are_distinct = len(set(loose_wanted)) == len(wanted) and len(set(loose_offered)) == len(offered)
@@ -43,12 +43,13 @@ def _rows_for(lead: Source, other: Source) -> list[int]:
         if missing := [key for key, spelled in zip(has.keys or (), keys, strict=True) if spelled not in others]:
             raise UserError(
                 f"{lacks.origin} has nothing for {len(missing):,} of the keys in {has.origin}: "
-                f"{', '.join(missing[:5])}{', ...' * (len(missing) > 5)}. Add those samples there, or remove them here."
+                f"{listed(missing, 5)}. Add those samples there, or remove them here."
             )
     row_of = {key: row for row, key in enumerate(offered)}
     order = [row_of[key] for key in wanted]
-    if lead.keys and other.keys and (pair := (lead.keys[0], other.keys[order[0]]))[0] != pair[1]:
-        log.info("Joining %s and %s by keys such as %s and %s.", lead.origin, other.origin, *pair)
+    if pair := next(((ours[at], theirs[row]) for at, row in enumerate(order) if ours[at] != theirs[row]), None):
+        message = "The keys of %s and %s differ, and are matched by their numbers and words: %s is taken to be %s."
+        log.warning(message, lead.origin, other.origin, *pair)
     return order
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.configs.errors import UserError, in_units, suggestion
+from shardtune.configs.errors import UserError, in_units, listed, suggestion
 from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
 from shardtune.configs.train import FeatureDataSettings
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
@@ -170,7 +170,5 @@ def group_names(target: Target) -> list[str]:
 def _factors(settings: FeatureDataSettings, target: Target) -> list[float]:
     names, factors = group_names(target), sampling_factors(settings.class_sampling)
     for name in factors.keys() - set(names):
-        raise UserError(
-            f"--class_sampling names {name}, but the classes are {', '.join(names[:20])}{', ...' * (len(names) > 20)}."
-        )
+        raise UserError(f"--class_sampling names {name}, but the classes are {listed(names, 20)}.")
     return [factors.get(name, 1.0) for name in names]

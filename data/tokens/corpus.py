@@ -114,6 +114,8 @@ def _open(files: list[Path], settings: TokenDataSettings, vocab_size: int, get_t
         shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
         for path, manifest in manifests.items():
             check_listing(path, manifest, shards, vocab_size, whole=path in files)
+        if wide := [shard.path for shard in shards if shard.dtype.itemsize == 4 and not shard.offset]:
+            log.info("%s is read as 32-bit ids: in 16 bits, every second id would be tiny.", named(wide))
         return TokenSource(shards, manifests)
     entry, shards = tokenise_once(files, settings, get_tokenizer())
     if (highest := entry.facts["highest_id"]) >= vocab_size:

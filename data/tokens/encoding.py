@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.text import mended
 from shardtune.data.io.prefetch import map_ahead
 from shardtune.data.tokenizer import Tokenizer
 from shardtune.data.tokens.documents import Document
@@ -21,7 +22,6 @@ _CONTEXT_CHARS = 128
 _CUTS_TO_TRY = 32
 _WORD_END = re.compile(r"(?<=\S)\s")
 _PHRASE_END = re.compile(r"(?<=\w)\W")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Stretch(NamedTuple):
@@ -70,8 +70,7 @@ class DocumentEncoder:
         return np.array(run, self.dtype)
 
     def _ids(self, texts: list[str]) -> list[list[int]]:
-        # JSON can hold half an emoji, which is no text to a tokenizer.
-        texts = [text if text.isascii() else _SURROGATE.sub("\ufffd", text) for text in texts]
+        texts = list(map(mended, texts))
         if self._backend is None:
             return list(self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True)["input_ids"])
         if len(texts) == 1:  # as a batch it would queue behind those under way

@@ -63,7 +63,7 @@ class Estimate:
     @property
     def checkpoint_bytes(self) -> int:
         """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well."""
-        return self.model.trained * (12 + bytes_of(self.settings.precision) * (self.zero["stage"] < 3))
+        return self.model.trained * (12 + bytes_of(self.settings.precision) * int(self.zero["stage"] < 3))
 
     @property
     def step_seconds(self) -> float:

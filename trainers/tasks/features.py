@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from shardtune.configs.errors import UserError, first_line, in_units
+from shardtune.configs.errors import UserError, first_line, in_units, listed
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
@@ -119,8 +119,9 @@ class FeaturesTask(Task):
         shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
         count, size = len(shards.starts) - 1, sum(rows.nbytes for rows in shards.arrays.values())
         forms = ", ".join(f"{name} {rows.dtype} {rows.shape[1:]}" for name, rows in shards.arrays.items())
-        names = f" ({', '.join(target.classes[:12])}{', ...' * (len(target.classes) > 12)})"
-        classes = f", of which there are {len(target.classes):,}{names}" if target.classes else ""
+        classes = (
+            f", of which there are {len(target.classes):,} ({listed(target.classes, 12)})" if target.classes else ""
+        )
         lines = [
             f"Data: {len(shards):,} rows in {count:,} shard{'s' * (count > 1)}, {in_units(size)} ({forms}): "
             f"{self.data.train.split.sizes().sum():,} train, {len(self.val or ()):,} validation",
@@ -129,8 +130,8 @@ class FeaturesTask(Task):
         ]
         if resampled:
             changes = zip(resampled.changed, resampled.before, resampled.after, strict=True)
-            listed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
-            lines.append(f"Class sampling: {listed or 'no change'}; {len(self.train):,} rows an epoch")
+            changed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
+            lines.append(f"Class sampling: {changed or 'no change'}; {len(self.train):,} rows an epoch")
         facts = {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}
         return DataSummary(facts, lines)
 

@@ -10,8 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardtune.configs.errors import UserError
-
-_SURROGATE = re.compile("[\ud800-\udfff]")
+from shardtune.configs.text import mended
 
 
 class BadFieldError(UserError):
@@ -115,11 +114,6 @@ class Fields:
 def folded_key(key: object) -> str:
     """`Target Speaker`, `target-speaker` and `targetSpeaker` are all `target_speaker`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])|(?<=[a-z])(?=ID)", "_", str(key).strip()).casefold()
-
-
-def mended(text: str) -> str:
-    """Half a surrogate pair, left of a cut emoji, becomes U+FFFD."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def as_json(value: Any) -> str:

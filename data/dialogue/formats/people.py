@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardtune.data.dialogue.formats.fields import Fields, as_json, is_null, mended
+from shardtune.configs.text import mended
+from shardtune.data.dialogue.formats.fields import Fields, as_json, is_null
 from shardtune.data.dialogue.items import Item, Person, Turn
 
 

@@ -1,5 +1,6 @@
 """Records -> items. A format is the fields that mark it, and one function that reads it."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from shardtune.data.dialogue.formats.messages import item_of_turns, read_turns
 from shardtune.data.dialogue.formats.people import read_item, read_person
 from shardtune.data.dialogue.items import Item, Turn
 from shardtune.data.io.records import OnBad, Record, read_records, refuse
+
+log = logging.getLogger(__name__)
 
 _MESSAGES = ("messages", "conversations", "conversation")
 _COLLECTIONS = "task_behavior_collections"
@@ -123,6 +126,7 @@ def _renames(columns: Sequence[str]) -> Renames:
         ours, theirs = map(folded_key, pair.split("=", 1))
         if ours not in _FIELDS and theirs in _FIELDS:
             ours, theirs = theirs, ours
+            log.warning("--columns %s is read as %s=%s: the field comes first, then your name.", pair, ours, theirs)
         if ours not in _FIELDS:
             raise UserError(f"--columns {pair}: {ours} is none of {', '.join(_FIELDS)}.{suggestion(ours, _FIELDS)}")
         renames[ours] = theirs

@@ -1,5 +1,6 @@
 """Samples -> the text of their prompts."""
 
+import logging
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
@@ -10,7 +11,10 @@ from shardtune.data.dialogue.render.prompting import Prompting
 from shardtune.data.dialogue.render.styles import OneMessage, as_chat
 from shardtune.data.dialogue.render.template import ChatTemplate
 
+log = logging.getLogger(__name__)
+
 _WORTH_SPLICING, _OVERLAP = 16, 3  # turns
+_SPLICES_CHECKED = 16
 
 
 class Prompt(NamedTuple):
@@ -35,6 +39,7 @@ class Prompter:
     def __init__(self, template: ChatTemplate, prompting: Prompting) -> None:
         self.template, self.prompting = template, prompting
         self.style = as_chat if prompting.style_template is None else OneMessage(prompting.style_template)
+        self.to_check = _SPLICES_CHECKED
 
     def prompt(self, sample: Item) -> Prompt:
         """Blank turns are left out, but for the last, because a prompt ends on a user turn."""
@@ -63,7 +68,8 @@ class Prompter:
     def _spliced(self, run: list[Prompt]) -> list[str] | None:
         """What the new turns do to the end of a short stretch is done to the end of the prompt before.
 
-        That is wrong for a template that counts its turns, and then the last prompt differs from its own rendering.
+        That is wrong for a template that counts its turns, so the first splices of all, and the last of each run, are
+        compared with the template's own text.
         """
         if len(run) < 3 or any(turn.reasoning or turn.role in ("tool", "system") for turn in run[-1].turns):
             return None
@@ -73,4 +79,10 @@ class Prompter:
             new = self.text(after.last(_OVERLAP + len(after.turns) - len(before.turns)))
             same = bisect_left(range(len(old)), True, key=lambda last: old[: last + 1] != new[: last + 1])
             texts.append(texts[-1][: len(texts[-1]) - len(old) + same] + new[same:])
-        return texts if texts[-1] == self.text(run[-1]) else None
+        between = range(1, len(run) - 1)
+        if any(texts[at] != self.text(run[at]) for at in (*between[: max(self.to_check, 0)], -1)):
+            return None
+        if 0 <= self.to_check < len(between):
+            log.info("Long prompts are made by extending earlier ones, as the template did wherever it was checked.")
+        self.to_check -= len(between)
+        return texts

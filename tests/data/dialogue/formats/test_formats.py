@@ -271,3 +271,10 @@ def test_the_limit_on_size_is_for_a_record_and_not_for_what_wraps_it(monkeypatch
 def test_the_public_corpora_give_their_known_counts(name, items, samples):
     made = make(tiny.SHARED / name, extractor="expanded", max_length=50_000)
     assert (made.counts.items, len(made.prepared.train), made.counts.truncated) == (items, samples, {})
+
+
+def test_columns_that_can_only_be_meant_the_other_way_round_are_turned_with_a_warning(caplog):
+    records = [{"question": "a", "answer": "b"}]
+    turned = make(records, columns=["question=prompt", "completion=answer"])
+    assert turned.ids() == make([{"prompt": "a", "completion": "b"}]).ids()
+    assert "--columns question=prompt is read as prompt=question" in caplog.text

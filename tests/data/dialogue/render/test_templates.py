@@ -219,7 +219,9 @@ def test_a_broken_template_is_refused(source):
         template_of(source)
 
 
-@pytest.mark.parametrize("inside", ["{{ loop.index }}", "{{ m.content if loop.revindex > 9 }}"])
+@pytest.mark.parametrize(
+    "inside", ["{{ loop.index }}", "{{ m.content if loop.revindex > 9 }}", "{{ 1 if loop.last and loop.index == 21 }}"]
+)
 def test_a_template_that_counts_turns_is_still_followed_in_a_long_conversation(inside):
     template = template_of(BRIEF.replace("{{ m.content }}", inside + "{{ m.content }}"))
     turns = messages(*long_talk(40))["messages"]
