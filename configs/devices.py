@@ -11,11 +11,11 @@ GIB = 2**30
 class Device:
     name: str
     memory_gib: float
-    """As the driver reports it, a little under the figure in its name."""
+    """The memory that the driver reports, a little under the number in the card's name."""
     tflops: float
-    """Dense, in 16 bits."""
+    """The rate of dense products in 16 bits."""
     link_gb_per_second: float
-    """To another in its node, one way."""
+    """The bandwidth to another GPU in the node, one way."""
     is_cpu: bool = False
 
 

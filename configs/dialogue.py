@@ -75,7 +75,7 @@ class SampleSettings(Settings):
     @field_validator("columns", mode="before")
     @classmethod
     def _read_columns(cls, columns: Any) -> Any:
-        """From a mapping, its JSON, or words with or without commas between them."""
+        """Columns come as a mapping, its JSON, or words with or without commas between them."""
         if isinstance(columns, list):
             columns = ",".join(map(str, columns))
         if isinstance(columns, str) and columns.startswith("{"):

@@ -57,6 +57,6 @@ def _leaves(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _located(name: object, config: Path) -> str:
-    """From the current folder, or failing that from the file's own."""
+    """A path counts from the current folder, or failing that from the file's own."""
     path = Path(str(name)).expanduser()
     return str(config.parent / path if not path.exists() and (config.parent / path).exists() else path)

@@ -35,7 +35,7 @@ class Update:
     means: dict[str, float]
     """Each of the module's sums, "loss" among them, over the step's supervised items."""
     grad_norm: float
-    """Before clipping."""
+    """The norm before clipping."""
     applied: bool
     """False when the gradient was not finite, and the weights were left as they were."""
 

@@ -14,18 +14,18 @@ class FastPaths:
     trees: bool | None = None
     """Dialogues are packed as prefix trees, and not padded."""
     kernel: Kernel | None = None
-    """Their attention."""
+    """The attention kernel for those trees."""
     short_last_mlp: bool | None = None
-    """On trees, it runs only for the tokens whose loss is taken."""
+    """On trees, the last layer's MLP runs only for the tokens whose loss is taken."""
     chunked_logits: bool | None = None
     compiled: bool | None = None
-    """The layers and the loss, in training."""
+    """The layers and the loss are compiled for training."""
     graphs: int = 0
-    """Compiled, and checked, before step 1."""
+    """The graphs that were compiled, and checked, before step 1."""
     graph_breaks: int = 0
     """The places where those graphs end within a layer."""
     late_graphs: int = 0
-    """Compiled after that."""
+    """The graphs that were compiled later."""
     uncompiled_calls: int = 0
     """The times that a layer or the loss met something that no graph was checked for, and ran as plain code."""
     load_mode: str | None = None
@@ -38,7 +38,7 @@ class FastPaths:
         return replace(self, why_not=self.why_not | reasons, **changes)
 
     def rows(self) -> dict[str, str]:
-        """For people."""
+        """The record as the report shows it."""
 
         def said(value: object, path: str) -> str:
             return "yes" if value else f"no: {self.why_not[path]}"

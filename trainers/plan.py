@@ -93,7 +93,7 @@ def make_plan(asked: TrainSettings, world_size: int, device: Device, earlier: Tr
 
 
 def estimate_without_data(asked: TrainSettings, world_size: int, device: Device) -> Estimate:
-    """For a language model. Each sample is taken to be of full length."""
+    """The estimate for a language model. Each sample is taken to be of full length."""
     settings = resolve_without_data(asked, device)
     footprint = footprint_of(load_config(settings.model, settings.trust_remote_code), settings)
     rows, length = settings.total_batch_size // settings.example_size, settings.max_length

@@ -51,13 +51,13 @@ def resolve(
 
 
 def open_task(asked: TrainSettings) -> Task:
-    """For looking at the data, which needs no batches."""
+    """The task alone, for looking at its data, which needs no batches."""
     settings = _before_data(asked, device_at_hand())
     return TASKS[str(settings.task)](settings)
 
 
 def resolve_without_data(asked: TrainSettings, device: Device) -> TrainSettings:
-    """For a language model's memory, which its config alone decides."""
+    """Enough settings for a language model's memory, which its config alone decides."""
     return _for_task("tokens" if asked.task == "tokens" else "dialogue", asked, device)
 
 

@@ -61,9 +61,9 @@ class Batching:
 class Step:
     number: int
     epoch: int
-    """Both count from 1."""
+    """Steps and epochs count from 1."""
     positions: range
-    """Its examples, as positions in the epoch's order."""
+    """The step's examples, as positions in the epoch's order."""
     learning_rate: float
     evaluates: bool
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class TrainState:
-    """Made from metrics that are the same on all ranks, so all ranks decide alike."""
+    """The state follows from metrics that are the same on all ranks, so all ranks decide alike."""
 
     step: int = 0
     skipped_steps: int = 0

@@ -25,7 +25,7 @@ def continuations(items: Spool, indices: Numbers, dropped: Counter[str]) -> Iter
 
 
 def expanded(items: Spool, indices: Numbers, conversations: Numbers, dropped: Counter[str]) -> Iterator[Extracted]:
-    """Those, each after the samples that its context holds."""
+    """Each item's own sample, after the samples that its context holds."""
     members = indices[np.argsort(conversations[indices], kind="stable")]
     numbers = conversations[members]
     seen_in: dict[int, set[int]] = {}

@@ -57,7 +57,7 @@ class History:
         self.answer_of, self.most = lru_cache(maxsize=4096)(answer_of), most
 
     def before(self, index: int, own_answer: str, derived: bool) -> tuple[str, ...]:
-        """For a sample of item `index`. A derived one has no time of its own, so its conversation's start counts."""
+        """The answers before item `index`. A derived sample has no time, so its conversation's start counts."""
         place = self.places[index]
         stop = self.conversation_starts[place] if derived else place
         answers = self._latest_first(self.line_starts[place], stop, self.conversations[place])
@@ -70,7 +70,7 @@ class History:
         return tuple(islice(allowed, self.most))[::-1]
 
     def latest(self, index: int) -> tuple[str, ...]:
-        """For a new conversation with the person of item `index`."""
+        """The history for a new conversation with the person of item `index`."""
         place = self.places[index]
         return tuple(islice(self._latest_first(self.line_starts[place], self.line_stops[place], -1), self.most))[::-1]
 

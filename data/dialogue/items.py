@@ -62,7 +62,7 @@ class Item(NamedTuple):
     has_tail: bool = False
     """Whether turns after the last trained reply were left out."""
     place: str = ""
-    """Where its record stands, for messages."""
+    """Where the item's record stands, for messages."""
 
     @property
     def answer(self) -> str:

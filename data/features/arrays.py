@@ -29,7 +29,7 @@ class Source:
     """One input, or the labels, of all samples."""
 
     origin: str
-    """Where it comes from, for messages."""
+    """Where the rows come from, for messages."""
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     chunks: Callable[[int], Chunks]
@@ -77,7 +77,7 @@ def npz_members(path: Path) -> list[str]:
 
 
 def open_npz(path: Path, member: str) -> Source:
-    """Streamed, where `numpy.load` would unpack the whole array into memory."""
+    """The member is streamed, where `numpy.load` would unpack the whole array into memory."""
     origin = f"{path}:{member}"
     with _unzipping(path) as archive, archive.open(f"{member}.npy") as file:
         stored = StoredArray.from_header(file, Path(origin))

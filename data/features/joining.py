@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 def join(sources: Mapping[str, Source]) -> dict[str, Source]:
-    """In the order of the first CSV that has keys, else of the first folder. Sources without keys go by position."""
+    """Rows follow the first CSV that has keys, else the first folder. Sources without keys go by position."""
     joined = dict(sources)
     keyed = sorted((source for source in sources.values() if source.keys), key=lambda source: bool(source.files))
     lead = next(iter(keyed or sources.values()))
@@ -62,7 +62,7 @@ def _unique_keys(source: Source) -> list[str]:
 
 
 def _loosened(keys: list[str]) -> list[str]:
-    """Without what all of them start and end with, or leading zeros: img_007.npy, mask_007 and 7 are one key."""
+    """The keys without their common start and end, or leading zeros: img_007.npy, mask_007 and 7 are one key."""
     words = [tuple(word.lstrip("0") for word in re.findall(r"\d+|[^\W\d_]+", key)) for key in keys]
     start, end = _common_start(words), _common_start([each[::-1] for each in words])
     return [" ".join(each[start : len(each) - end]) for each in words]

@@ -34,7 +34,7 @@ def is_text(cell: str) -> bool:
 
 @dataclass
 class DecimalMark:
-    """Found from all of a file's numbers, because 1,234 alone may be a thousand or about one."""
+    """The mark is found from all of a file's numbers, because 1,234 alone may be a thousand or about one."""
 
     proven: str | None = None
     doubtful: tuple[int, str] | None = None

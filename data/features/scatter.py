@@ -20,7 +20,7 @@ from shardtune.data.io.progress import progress
 from shardtune.data.storage.stored_array import write_npy_header
 
 CHUNK_BYTES = 128 << 20
-"""Of the source at a time. About four times this is in memory at once."""
+"""The source is read in chunks of this size. About four times this is in memory at once."""
 BUCKET_BYTES = 64 << 20
 SLOT = np.dtype(np.uint32)
 """A row's place in its bucket, kept in a scratch file between the passes."""
@@ -34,7 +34,7 @@ class _Bucket:
     path: Path
     offset: int
     start: int
-    """Its first row's position in the whole output."""
+    """The position of the bucket's first row in the whole output."""
     rows: int
 
 

@@ -27,7 +27,7 @@ class Selection(Protocol):
         """How many rows each shard gives. The sum is the same in every epoch."""
 
     def rows(self, shard: int, epoch: int) -> Indices:
-        """Those rows, numbered through all shards."""
+        """The shard's rows, numbered through all shards."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Resampled:
         return np.concatenate([rows[~np.isin(classes, self.changed)], *cycled])
 
     def _quota(self, epoch: int) -> Indices:
-        """For each shard and changed class."""
+        """How many rows each shard gives of each changed class."""
         if (quota := self._quotas.get(epoch)) is None:
             phase, quota = int(np.random.PCG64([SAMPLING, self.seed, epoch]).random_raw()), self.counts.copy()
             for column, total in enumerate(self.after):

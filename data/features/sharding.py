@@ -147,7 +147,7 @@ def _check_folder(settings: ShardSettings) -> None:
 
 
 def _older_set(folder: Path, needs_val_folder: bool) -> list[Path]:
-    """Its files. A folder val is part of it only if `shard` wrote that, or is about to."""
+    """The files of the set in `folder`. A folder val is part of it only if `shard` wrote that, or is about to."""
     manifest = read_manifest(folder)
     has_val = needs_val_folder or (manifest and manifest.val_rows)
     places = [folder / VAL_FOLDER, folder] if has_val else [folder]

@@ -23,11 +23,11 @@ from shardtune.data.storage.versioned import Versioned
 MANIFEST = "manifest.json"
 VAL_FOLDER = "val"
 ARRIVING = ".shardtune-arriving"
-"""Stands in the folder while new shards are moved in."""
+"""A marker that stands in the folder while new shards are moved in."""
 
 FEATURES, LABELS = "features", "labels"
 REAL_ROWS = "real_rows"
-"""In a micro-batch, false for filler."""
+"""The name of a micro-batch's mask, which is false for filler."""
 
 SHARD_NAME = re.compile(r"([A-Za-z]\w*)_shard_(\d+)\.npy", re.ASCII)
 
@@ -173,7 +173,7 @@ def differing_columns(ours: list[str] | None, theirs: list[str] | None) -> tuple
 
 
 def read_manifest(folder: Path) -> FeatureManifest | None:
-    """None also when the file of that name is someone else's."""
+    """None where there is no manifest, or the file of that name is another tool's."""
     path = folder / MANIFEST
     stored = read_config(path) if path.is_file() else {}
     return FeatureManifest.parse(stored, path) if stored.get("kind") == "feature shards" else None

@@ -96,7 +96,7 @@ def open_for_predicting(
 
 
 def _open(path: Path, settings: TableSettings, as_labels: bool) -> Source | Table:
-    """Told by its content, whatever its name."""
+    """The kind of file is told by its content, whatever its name."""
     path, member = file_of(path)
     if path.is_dir():
         if holds_shards(path):

@@ -20,7 +20,7 @@ MASK_GROUPS = ["empty", "nonempty"]
 
 _MOST_CLASSES = 100_000
 _MOST_GUESSED_CLASSES = {"f": 20, "i": 1000, "u": 1000, "b": 2}
-"""With more different labels than this, by their type's kind, they are not taken for classes unasked."""
+"""Labels with more different values than this, by their type's kind, are not taken for classes unasked."""
 _VALUES_AT_ONCE = 1 << 21
 
 
@@ -29,11 +29,11 @@ class Target(BaseModel):
 
     objective: Objective
     shape: tuple[int, ...]
-    """Of a row's label."""
+    """The shape of a row's label."""
     values: list[int] = []
     """The stored label of each class, in rising order."""
     classes: list[str] = []
-    """Their names."""
+    """The classes' names."""
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -101,7 +101,7 @@ def statistics_shape(row_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def mean_and_spread(rows: Rows, split: Split) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Over the split's rows alone. A constant feature has a spread of 1."""
+    """Both are taken over the split's rows alone. A constant feature has a spread of 1."""
     shape = statistics_shape(rows.shape[1:])
     padded = (1,) * (len(rows.shape) - len(shape)) + shape
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)

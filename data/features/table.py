@@ -41,7 +41,7 @@ class Table:
         self.rows, self.decimal_mark = 0, "."
 
     def find(self, column: str) -> int | None:
-        """By name, else by name in any case, else by number."""
+        """The column's position: by name, else by name in any case, else by number."""
         for spell in (str, str.casefold):
             matches = [at for at, name in enumerate(self.names or ()) if spell(name) == spell(column.strip())]
             if len(matches) > 1:
@@ -68,7 +68,7 @@ class Table:
         return [at for at in range(self.width) if at not in left_out]
 
     def open(self, features: Sequence[int], labels: Sequence[int]) -> tuple[Source | None, Source | None]:
-        """Each of the two that has any columns."""
+        """The features and the labels, or None for one that has no columns."""
         texts = self._survey([*features, *labels], labels[0] if len(labels) == 1 else None)
         inputs = self._source(features, (len(features),)) if features else None
         if len(labels) != 1:

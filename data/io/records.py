@@ -24,7 +24,7 @@ _PARQUET_ROWS_AT_ONCE = 256
 class Record:
     value: Any
     place: str
-    """Where it stands, for messages."""
+    """Where the record stands, for messages."""
 
 
 def refuse(fault: UserError) -> NoReturn:

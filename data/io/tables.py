@@ -25,7 +25,7 @@ _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 class Row:
     cells: list[str]
     line: int
-    """Where it starts in the file, from 1."""
+    """Where the row starts in the file, from 1."""
     delimiter: str
     """Where this is not a comma, a comma in a number may be a decimal mark."""
 

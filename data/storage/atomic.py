@@ -89,7 +89,7 @@ def link_folder(source: Path, target: Path) -> None:
 
 
 def flush_to_disk(*paths: Path) -> None:
-    """So that these files and folders outlast a machine that is switched off."""
+    """Make these files and folders outlast a machine that is switched off."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:

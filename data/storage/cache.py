@@ -23,7 +23,7 @@ from shardtune.data.storage.atomic import flush_to_disk, replacing, write_json, 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-"""It is part of an entry's name, so no version ever opens the entries of another."""
+"""The version is part of an entry's name, so no version ever opens the entries of another."""
 MANIFEST = "manifest.json"
 LARGE_FILE_BYTES = 1 << 24
 SETTLED_SECONDS = 2
@@ -35,11 +35,11 @@ class Entry:
 
     folder: Path
     fingerprint: str
-    """Of what the entry was made from, whichever release made it. Checkpoints know their data by it."""
+    """A digest of what the entry was made from, whichever release made it. Checkpoints know their data by it."""
     facts: dict[str, Any]
     """What the builder returned: counts, mostly."""
     versions: dict[str, int]
-    """Of the builder's code."""
+    """The versions of the builder's code."""
 
     def __post_init__(self) -> None:
         with suppress(OSError):  # a cache may be read-only, or on a file system without locks

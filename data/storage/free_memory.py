@@ -22,7 +22,7 @@ def free_on_host(root: Path = Path("/")) -> tuple[int, str]:
 
 
 def free_on_device(device: torch.device) -> int | None:
-    """None when the device is no GPU."""
+    """The device's free bytes, or None if it is no GPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()

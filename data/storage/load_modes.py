@@ -24,7 +24,7 @@ Mode = Literal["gpu", "memory", "disk"]
 _HOST_BYTES_PER_RANK = 1 << 30
 """What a rank may yet take for itself: batches, the libraries' buffers, an export."""
 _SHARE_THAT_AUTO_TAKES = {"gpu": 0.5, "memory": 0.8}
-"""Of the room that is left. On a GPU that room is an estimate, and running out ends the run."""
+"""The share of the room that is left. On a GPU that room is an estimate, and running out ends the run."""
 
 
 class ProcessGroup(Protocol):

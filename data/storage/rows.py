@@ -20,7 +20,7 @@ Array: TypeAlias = "NDArray[Any] | torch.Tensor"
 
 _RUN_BYTES = 1 << 24
 _LARGE_BYTES = 1 << 17
-"""Less is not worth another thread."""
+"""A smaller copy is not worth another thread."""
 
 
 class Rows:

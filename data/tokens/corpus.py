@@ -24,7 +24,7 @@ from shardtune.data.tokens.stream import Stream
 log = logging.getLogger(__name__)
 
 GetTokenizer = Callable[[], Tokenizer]
-"""Shards need none, so it is asked for only if there is raw text."""
+"""Shards need no tokenizer, so it is asked for only if there is raw text."""
 
 TOKENS_TO_INSPECT = 1 << 26
 
@@ -36,7 +36,7 @@ class TokenSource:
     shards: list[StoredArray]
     manifests: dict[Path, TokenManifest]
     entry: Entry | None = None
-    """Where the shards are those of raw text in the cache."""
+    """The cache entry, where the shards were made from raw text."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardtune.data.tokens.shards import is_shard
 log = logging.getLogger(__name__)
 
 Document = Iterable[str]
-"""Its text in blocks, because one file may be larger than memory."""
+"""A document's text in blocks, because one file may be larger than memory."""
 
 _BLOCK_CHARS = 1 << 16
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")

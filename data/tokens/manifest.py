@@ -57,7 +57,7 @@ def name_of_set(shard: Path) -> str | None:
 
 
 def find_manifests(files: Sequence[Path]) -> dict[Path, TokenManifest]:
-    """Those among `files`, and those that stand beside the shards among them."""
+    """The manifests among `files`, and those that stand beside the shards among them."""
     sets = dict.fromkeys((file.parent, name) for file in files if (name := name_of_set(file)))
     paths = dict.fromkeys([*files, *(manifest_path(*each) for each in sets)])
     return {path: TokenManifest.read(path) for path in paths if is_manifest(path)}

@@ -20,7 +20,7 @@ Ids = NDArray[np.integer[Any]]
 _BLOCK_TOKENS = 1 << 18
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
-"""By the header's first number."""
+"""The type of llm.c's ids, by its header's first number."""
 _NOT_TOKENS = (
     b"PK\x03\x04\x00\x00",
     b"PK\x03\x04\x14\x00",

@@ -36,7 +36,7 @@ class Stream:
         return self.tokens.parts
 
     def first(self, count: int) -> "Stream":
-        """It lets go of the shards that it does not reach, lest they be loaded into memory."""
+        """The first `count` tokens, without the shards that they do not reach, lest they be loaded into memory."""
         stop = min(self.start + count, self.stop)
         reached = self.shards[: self.tokens.starts.searchsorted(stop)]
         return Stream(self.tokens if reached == self.shards else Rows(reached, _MAPPED_AT_ONCE), self.start, stop)

@@ -35,7 +35,7 @@ class Windows:
 
     @property
     def targets(self) -> int:
-        """In an epoch. An even spread never reaches the last window."""
+        """The target tokens in an epoch. An even spread never reaches the last window."""
         return min(len(self) * self.length, len(self.stream) - 1)
 
     def window(self, number: int) -> list[int]:

@@ -16,7 +16,7 @@ class Wrong(Exception):
 
 
 class Outcome(NamedTuple):
-    """Of a check on one rank."""
+    """What came of a check on one rank."""
 
     state: Literal["passed", "lacking", "failed", "broke", "stopped"]
     """failed: a wrong result. broke: an error, after which the process is of no more use. stopped: it was waiting."""
@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 class Place:
     ranks: Ranks
     scratch: Path
-    """This process's own."""
+    """A folder of this process's own."""
     output_dir: Path
 
 

@@ -58,7 +58,7 @@ class Supervisor:
                 time.sleep(0.05)
 
     def results(self) -> Iterator[Result]:
-        """The same on all ranks. Once a collective has failed, each rank trains alone."""
+        """The results are the same on all ranks. Once a collective has failed, each rank trains alone."""
         failed_collectives: list[str] = []
         for check in (check for check in CHECKS if check.name in (self.settings.only or [check.name])):
             if check.kind == "collective" and CONNECTION in failed_collectives:

@@ -85,7 +85,7 @@ def _tokenizer() -> PreTrainedTokenizerFast:
 
 
 def _train_plainly(model: torch.nn.Module, samples: list[tuple[list[int], list[int]]]) -> Curve:
-    """On CPU, each sample alone."""
+    """Trains on CPU, on each sample alone."""
     optimizer, losses, norms = torch.optim.AdamW(model.parameters(), _RATE, eps=_EPSILON, weight_decay=0), [], []
     for _ in range(STEPS):
         logits = [model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1] for prompt, reply in samples]

@@ -35,7 +35,7 @@ def precision(name: str, place: Place) -> str:
 
 
 def compiled(name: str, place: Place) -> str:
-    """As large runs are made."""
+    """Trains as large runs do: compiled, under ZeRO-3 and with activation checkpointing."""
     usual = "bf16" if has_bf16(place.ranks.device) else "fp32"
     run = _train_on_dialogues(place, "zero3", compile=True, activation_checkpointing=True, precision=usual)
     if not place.ranks.is_main:

@@ -1,1 +1,1 @@
-"""Checkpoints that DeepSpeed writes, and that open on any number of ranks under either stage."""
+"""Checkpoints that DeepSpeed writes, and that open on any number of ranks under any stage."""

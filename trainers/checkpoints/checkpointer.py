@@ -93,7 +93,7 @@ class Checkpointer:
             flush_to_disk(*draft.rglob("*"))
 
     def _free(self) -> int:
-        """On the checkpoints' own volume, which a link may have put elsewhere."""
+        """The free bytes on the checkpoints' own volume, which a link may have put elsewhere."""
         self.folder.checkpoints.path.mkdir(exist_ok=True)
         return shutil.disk_usage(self.folder.checkpoints.path).free
 

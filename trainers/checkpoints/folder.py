@@ -103,7 +103,7 @@ class CheckpointFolder:
         log.warning("%s is later than where the run goes on. It is now %s.", path, aside)
 
     def _remove(self, folder: Path) -> None:
-        """It loses its name first, so that a kill leaves no half of it that looks like a checkpoint."""
+        """The folder loses its name first, so that a kill leaves no half of it that looks like a checkpoint."""
         hidden = folder.with_name(f".{folder.name}.old")
         with writing(folder):
             folder.rename(hidden)

@@ -29,7 +29,7 @@ class Weight(NamedTuple):
     """An entry of the module's state dict."""
 
     source: str
-    """Its own name, or that of the entry that it is tied to."""
+    """The entry's own name, or that of the entry that it is tied to."""
     shape: list[int]
     dtype: str
 
@@ -38,7 +38,7 @@ class Weight(NamedTuple):
 class RankFile:
     pieces: list[Piece]
     weights: dict[str, Weight]
-    """On the main rank only."""
+    """Only the main rank's file lists the weights."""
     loss_scale: dict[str, float]
 
     def save(self, tensors: dict[str, Tensor], folder: Path, rank: int) -> None:
@@ -80,11 +80,11 @@ class Partitions:
         assert filled == len(target)
 
     def adam_steps(self) -> float:
-        """Those that were applied. With none, there are no moments."""
+        """The count of steps that were applied. With none, there are no moments."""
         return float(self._buffers_of(0)[0].get("step", 0))
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The module's, as `Engine.full_weights` gives it."""
+        """The module's state dict, as `Engine.full_weights` gives it."""
         tensors = self.tensors(0)
         for name in self.pieces:
             tensors[name] = torch.empty(self.weights[name].shape, dtype=getattr(torch, self.weights[name].dtype))

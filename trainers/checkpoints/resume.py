@@ -31,7 +31,7 @@ class ResumePoint:
 
     @classmethod
     def find(cls, settings: TrainSettings, folder: RunFolder, is_restart: bool) -> Self:
-        """For one rank, which has claimed the folder. A restarted job goes on from what it saved itself."""
+        """Call it on the rank that has claimed the folder. A restarted job goes on from what it saved itself."""
         begun, has_checkpoints = RunState.in_folder(folder.path), bool(folder.checkpoints.steps())
         if not begun and not has_checkpoints:
             folder.check_holds_nothing_else()

@@ -42,7 +42,7 @@ class RunFolder:
 
     @property
     def logs(self) -> tuple[Path, Path]:
-        """They grow with the run, so a checkpoint keeps a copy of each."""
+        """The files that grow with the run, so a checkpoint keeps a copy of each."""
         return self.metrics, self.generations
 
     @property

@@ -36,9 +36,9 @@ class RunState(Versioned):
     settings: dict[str, Any]
     fingerprint: str
     data_versions: dict[str, int] = {}
-    """Of the code that made examples of the files. One that is not listed is 1."""
+    """The versions of the code that made examples of the files. One that is not listed is 1."""
     model_digest: str = ""
-    """Of a model that is a folder."""
+    """A digest of the model, where that is a folder."""
     origin: str = ""
     """What the latest --resume PATH asked for, so that the same command, given again, is known as such."""
     wandb_id: str
@@ -82,7 +82,7 @@ class RunState(Versioned):
 
 
 def model_digest(model: str) -> str:
-    """From samples of a folder's weights, or from its config if it has none. A hub name needs no digest."""
+    """A digest of samples of a folder's weights, or of its config if it has none. A hub name needs no digest."""
     folder = Path(model)
     if not folder.is_absolute():
         return ""

@@ -11,7 +11,7 @@ from shardtune.configs.train import TrainSettings
 
 @contextmanager
 def backends_for(settings: TrainSettings) -> Iterator[None]:
-    """Around a whole job, since a layer that is recomputed in the backward pass must get the same kernels again."""
+    """Put it around a whole job: a layer that is recomputed in the backward pass must get the same kernels again."""
     with ExitStack() as undo:
         if settings.tf32 is not None:
             backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn]

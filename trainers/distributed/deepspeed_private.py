@@ -47,7 +47,7 @@ def skip_shared_memory_op() -> None:
 
 @contextmanager
 def always_zero_optimizer() -> Iterator[None]:
-    """For `deepspeed.initialize`. Under stage 1, with bf16 summed in fp32, it would choose an optimiser that
+    """Under stage 1, with bf16 summed in fp32, `deepspeed.initialize` would choose an optimiser that
     all-reduces in fp32, takes no notice of gradients that are not finite, and saves another layout."""
     from deepspeed.runtime.engine import ZERO_OPTIMIZATION, DeepSpeedEngine
 

@@ -30,7 +30,7 @@ def device_at_hand() -> Device:
 
 
 def smallest_device(ranks: Ranks) -> Device:
-    """All ranks plan for the same one, so that they choose the same batch size."""
+    """All ranks plan for the same device, so that they choose the same batch size."""
     return min(ranks.gather(device_at_hand()), key=lambda device: device.memory_gib)
 
 
@@ -41,7 +41,7 @@ def device_to_plan_for(name: str | None) -> Device:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware, as GPUs do from Ampere on."""
+    """Whether the device computes bf16 in hardware, as GPUs do from Ampere on."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 

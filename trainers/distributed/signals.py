@@ -12,7 +12,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 class Interrupted(RunError):
-    """Its status is not 0, so that `torchrun --max-restarts` and schedulers know that work is left."""
+    """The exit status is not 0, so that `torchrun --max-restarts` and schedulers know that work is left."""
 
     label = ""
 

@@ -15,9 +15,9 @@ from shardtune.trainers.estimate.time import Work
 
 PRESETS = ("zero1", "zero2", "zero3", "zero2_offload", "zero3_offload")
 _USABLE = 0.9
-"""Of a device's memory. The rest goes to its context, to NCCL and to fragmentation."""
+"""The share of a device's memory that training can have. The rest goes to its context, to NCCL and to fragmentation."""
 _PROCESS_BYTES = GIB // 2
-"""Of host memory, for Python and the libraries."""
+"""The host memory that Python and the libraries take."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Estimate:
 
     @property
     def host_bytes(self) -> int:
-        """Of the first node, whose first rank also gathers the model for export."""
+        """The host memory of the first node, whose first rank also gathers the model for export."""
         per_rank = _PROCESS_BYTES + self.memory.offloaded + self.device.is_cpu * self.memory.peak
         gathered = self.model.parameters * bytes_of(self.settings.precision)
         return min(self.world_size, time.GPUS_PER_NODE) * per_rank + gathered

@@ -43,9 +43,9 @@ class Memory:
     activations: int
     logits: int
     scratch: int
-    """For reducing gradients, or for the optimiser's step. Activations and logits are gone by then."""
+    """Room for reducing gradients, or for the optimiser's step. Activations and logits are gone by then."""
     offloaded: int
-    """In host memory."""
+    """What offloading keeps in host memory."""
 
     @property
     def peak(self) -> int:

@@ -45,7 +45,7 @@ def sent_bytes(model: Footprint, precision: str, config: dict[str, Any], world_s
 
 
 def compute_seconds(model: Footprint, settings: EngineSettings, device: Device, flops: float, batches: int) -> float:
-    """For one rank's `flops`, in so many micro-batches."""
+    """The time of one rank's `flops`, in so many micro-batches."""
     rate = device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if device.is_cpu else "gpu"]
     overhead = 0 if device.is_cpu else batches * model.parameters * _FLOPS_A_PARAMETER_AND_MICRO_BATCH / rate
     if settings.precision == "fp32" and not device.is_cpu:  # fp32 runs on tensor cores only as TF32
@@ -59,7 +59,7 @@ def link_seconds(sent: int, device: Device, world_size: int) -> float:
 
 
 def offload_seconds(model: Footprint, settings: EngineSettings, stage: int, batches: int) -> float:
-    """For the whole model, which the ranks divide among them."""
+    """The time to move and update the whole model, which the ranks divide among them."""
     moved = model.trained * bytes_of(settings.grad_accum_dtype) * batches
     moved += model.parameters * bytes_of(settings.precision) * (2 * batches if stage == 3 else 1)
     return moved / _HOST_LINK_BYTES_PER_SECOND + model.trained / _HOST_UPDATES_PER_SECOND

@@ -69,7 +69,7 @@ class ModelConfig(Versioned):
 
 
 class Scaling(nn.Module):
-    """In float64 if the values are, and else in float32, whatever the network's type."""
+    """Scales in float64 if the values are, and else in float32, whatever the network's type."""
 
     mean: Tensor
     spread: Tensor

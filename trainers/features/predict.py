@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 def write_predictions(settings: PredictSettings) -> int:
-    """One for each row, in the rows' order. Returns their count."""
+    """Write a prediction for each row, in the rows' order. Returns their count."""
     as_array = settings.output is not None and settings.output.suffix.lower() == ".npy"
     if settings.output and not as_array and settings.output.suffix.lower() != ".csv":
         raise UserError(f"--output {settings.output} must end in .csv or .npy.")
@@ -101,7 +101,7 @@ def _of_shards(shards: ShardSet, rows: Rows) -> Source:
 
 
 def _columns(config: ModelConfig, name: str, table: Table) -> list[int]:
-    """By name where both files have a header. Else by position, without the columns that training left out."""
+    """Columns go by name where both files have a header, else by position without those that training left out."""
     wanted = config.inputs[name]
     if wanted.columns and table.names:
         return [table.position(column, "The model needs the column") for column in wanted.columns]

@@ -30,7 +30,7 @@ class Rules:
 
 
 class Tree(Protocol):
-    """Made once per micro-batch from its `depth` and `end`, and used by every layer.
+    """A tree is made once per micro-batch from its `depth` and `end`, and used by every layer.
 
     A compiled layer traces `attend`. So what the layers' windows need is built beforehand, as tensors.
     """
@@ -79,7 +79,7 @@ class DenseTree:
         return torch.cat([_masked_attention(q, k, v, mask[: q.shape[2]], rules) for q, k, v, mask in blocks], dim=2)
 
     def _masks(self, window: int | None) -> Tensor:
-        """To be added to the scores: each block's [queries, keys], flattened, one after another."""
+        """The masks to add to the scores: each block's [queries, keys], flattened, one after another."""
         masks, last = [], len(self.end) - 1
         for number, keys in enumerate(self.keys.split(self.offsets.diff().tolist())):
             queries = (number * self.block + torch.arange(self.block, device=keys.device)).clamp(max=last)

@@ -17,7 +17,7 @@ class Mismatch(Exception):
 
 
 def compare(what: str, found: Tensor, expected: Tensor, dtype: torch.dtype, whose: str = "the model's own") -> None:
-    """Measured against the spread of the values, because an untrained model's losses are all much the same."""
+    """The error is measured against the values' spread, because an untrained model's losses are all much the same."""
     error = ((found.float() - expected.float()).square().mean().sqrt() / expected.float().std()).item()
     is_exact = dtype == torch.float32 and not (found.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32")
     if not error < (2e-3 if is_exact else 0.15):

@@ -124,7 +124,7 @@ class _Probe:
 
 
 def _results(layer: nn.Module, hidden: Tensor, output: Any) -> dict[str, Tensor]:
-    """Taken with `autograd.grad`, which leaves the weights' own gradients, and ZeRO's hooks on them, alone."""
+    """The output and its gradients. `autograd.grad` leaves the weights' own gradients, and ZeRO's hooks, alone."""
     states = output if isinstance(output, Tensor) else output[0]
     weights = [weight for weight in layer.parameters() if weight.requires_grad]
     direction = torch.randn(states.shape, generator=torch.Generator(states.device).manual_seed(0), device=states.device)

@@ -71,7 +71,7 @@ class Compiler:
         self.model, self.layers, self.varying_shapes = model, decoder_layers(model.lm), varying_shapes
         self.recomputed = {layer for layer in self.layers if layer.gradient_checkpointing}
         self.check: Callable[..., Any] | None = None
-        """While the probe runs, it is handed each layer's call."""
+        """While the probe runs, this function is handed each layer's call."""
         self.has_warned = False
         self.compiled_layer = torch.compile(self._layer, dynamic=None if varying_shapes else False)
         self.compiled_loss = torch.compile(self._loss)
@@ -134,7 +134,7 @@ class Compiler:
             self.has_warned = True
 
     def _experts(self) -> list[nn.Module]:
-        """Their shapes depend on the routing, so a layer's graphs end before them and begin again after."""
+        """The experts' shapes depend on the routing, so a layer's graphs end before them and begin again after."""
         blocks = expert_blocks(self.model).values()
         return [block.get_submodule("experts") if block in self.layers else block for block in blocks]
 

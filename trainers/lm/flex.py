@@ -52,7 +52,7 @@ class FlexTree:
         return []
 
     def _block_mask(self, window: int | None) -> BlockMask:
-        """Worked out from the trees' ends directly: `create_block_mask` would test every pair of nodes.
+        """The mask is worked out from the trees' ends: `create_block_mask` would test every pair of nodes.
 
         In the matrices below, a row is a block of queries and a column one of keys. A block that is full, in that
         each of its queries sees each of its keys, is computed without the rule.
@@ -121,5 +121,5 @@ def kernel(
 
 @cache
 def compiled_kernel() -> Callable[..., Tensor]:
-    """For evaluation, and for layers that are not compiled. A graph break is an error."""
+    """The kernel for evaluation, and for layers that are not compiled. A graph break is an error."""
     return torch.compile(kernel, fullgraph=True, dynamic=False)

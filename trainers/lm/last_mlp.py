@@ -11,7 +11,7 @@ class LastMlp:
     def __init__(self, mlp: nn.Module) -> None:
         self.mlp = mlp
         self.tokens: Tensor | None = None
-        """Of the micro-batch at hand, until the next: activation checkpointing runs the layer again. None for all."""
+        """The chosen tokens, or None for all. They stay, as activation checkpointing runs the layer again."""
 
     @classmethod
     def of(cls, lm: PreTrainedModel) -> "LastMlp | None":

@@ -63,7 +63,7 @@ def load_weights(
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
-    """It has the layers and shapes of the real one, and takes no memory."""
+    """A model with the layers and shapes of the real one, which takes no memory."""
     with torch.device("meta"):
         lm = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
     return cast(PreTrainedModel, lm)

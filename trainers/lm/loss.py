@@ -46,7 +46,7 @@ class HeadLoss:
     scale: float
     cap: float | None
     in_training: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
-    """That function, or a compiled form of it."""
+    """`loss_and_gradient`, or a compiled form of it."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "HeadLoss":
@@ -73,7 +73,7 @@ class HeadLoss:
         return torch.cat(losses) * (1 if weights_M is None else weights_M)
 
     def chunks(self, vocabulary: int, *by_term: Tensor) -> list[tuple[Tensor, ...]]:
-        """As few as can be, and of like size."""
+        """The tensors in as few chunks as can be, of like size."""
         count = max(1, -(-len(by_term[0]) // self.most_terms(vocabulary)))
         return list(zip(*(each.tensor_split(count) for each in by_term), strict=True))
 
@@ -81,7 +81,7 @@ class HeadLoss:
         return max(1, LOGITS_AT_ONCE // vocabulary)
 
     def width(self, vocabulary: int) -> int:
-        """Of a row of logits. A cap would lift the padding from minus infinity."""
+        """The width of a row of logits. A cap would lift the padding from minus infinity."""
         return vocabulary if self.cap else -(-vocabulary // _ALIGNMENT) * _ALIGNMENT
 
     def logits(self, hidden_MH: Tensor, head_VH: Tensor, bias_V: Tensor | None) -> Tensor:

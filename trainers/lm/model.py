@@ -68,7 +68,7 @@ class LanguageModel(nn.Module):
     def hidden_states(
         self, ids: Tensor, loss_at: Tensor | None = None, depth: Tensor | None = None, end: Tensor | None = None
     ) -> Tensor:
-        """Those of tokens that are not at `loss_at` may be left unfinished."""
+        """The states of tokens that are not at `loss_at` may be left unfinished."""
         hidden_BTH: Tensor = self.lm.base_model(**self._inputs(ids, loss_at, depth, end)).last_hidden_state
         return hidden_BTH
 

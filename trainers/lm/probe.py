@@ -187,7 +187,7 @@ def check_kernel(
 
 @torch.enable_grad()
 def _check_head_gradients(model: LanguageModel, device: torch.device) -> None:
-    """On random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
+    """The check uses random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
     head, generator = model.head_loss, torch.Generator(device).manual_seed(0)
     hidden, weight = (
         (torch.randn(rows, 32, device=device, generator=generator) / 2).to(model.lm.dtype).requires_grad_()

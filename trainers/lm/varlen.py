@@ -40,7 +40,7 @@ class VarlenTree:
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
         def gathered(heads: Tensor) -> Tensor:
-            """By way of fp32, in which the gradients of a trunk's many copies are then summed."""
+            """The gathering goes by way of fp32, in which the gradients of a trunk's many copies are then summed."""
             along_paths = heads[0].transpose(0, 1).float()[self.keys].to(heads.dtype)
             return along_paths if _GROUPED_HEADS else along_paths.repeat_interleave(query.shape[1] // key.shape[1], 1)
 

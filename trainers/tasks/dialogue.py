@@ -91,7 +91,7 @@ class DialogueTask(LanguageTask):
         return DataSummary(facts, [*lines, *self._notes()], {"extractor": "expanded" if has_more else "continuation"})
 
     def _notes(self) -> Iterator[str]:
-        """Where the data is not used as its owner may expect."""
+        """Notes on where the data is not used as its owner may expect."""
         counts, settings = self.counts, self.settings
         if counts.first_fault:
             yield f"The first bad record: {counts.first_fault}"

@@ -136,7 +136,7 @@ class FeaturesTask(Task):
         return DataSummary(facts, lines)
 
     def load_model(self, dtype: torch.dtype) -> nn.Module:
-        """Built whole on every rank from the same seed, so that the ZeRO stage cannot change the first weights."""
+        """Every rank builds the whole model from one seed, so that the ZeRO stage cannot change the first weights."""
         from deepspeed.utils import set_z3_leaf_module  # slow to import, and not needed for a plan
 
         unset_hf_deepspeed_config()  # a factory may use transformers, which would partition as it builds
@@ -205,7 +205,7 @@ class FeaturesTask(Task):
 
 
 def _as_trained(settings: TrainSettings) -> dict[str, Any]:
-    """To go on from an exported model, with its architecture and its scaling."""
+    """The settings that go on from an exported model, with its architecture and its scaling."""
     config = read_model_config(Path(settings.model))
     fixed = config.model_dump(include=set(_ARCHITECTURE)) | {"objective": config.target.objective}
     fixed["integer_inputs"] = [name for name, each in config.inputs.items() if each.is_integer]

@@ -45,7 +45,7 @@ class LanguageTask(Task):
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
-        """Loaded when first needed: token shards can be trained on without one."""
+        """The tokenizer is loaded when first needed: token shards can be trained on without one."""
         return load_tokenizer(self.settings.tokenizer or self.settings.model, self.settings.trust_remote_code)
 
     @cached_property

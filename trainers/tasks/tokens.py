@@ -68,7 +68,7 @@ class TokensTask(LanguageTask):
         return defaults | {"total_batch_size": max(1, _TOTAL_BATCH_SIZE // length) * length, "max_epochs": 1}
 
     def _find_tokenizer(self) -> bool:
-        """Shards need none. A model that is only a config gets the one that they were made with, if it is at hand."""
+        """Shards need no tokenizer. A model that is only a config gets the one that made them, if it is at hand."""
         try:
             return self.tokenizer is not None
         except UserError:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Tracker:
-    """Keeps nothing. All ranks but the main one have this."""
+    """The tracker of all ranks but the main one, which keeps nothing."""
 
     def record(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         """One step's metrics."""

@@ -86,7 +86,7 @@ class Fields:
         raise self.fault(name, f"must be a list or an object, or the JSON of one, but is {shown(value)}")
 
     def holds_nested(self, name: str, opening: str = r"\[\s*(\{\s*['\"]|\]\s*$)") -> bool:
-        """For a field that may also be plain text."""
+        """Whether a field that may also be plain text holds a list or an object."""
         value = self.values.get(name)
         return isinstance(value, list | dict) or (isinstance(value, str) and bool(re.match(opening, value)))
 

@@ -120,7 +120,7 @@ def _is_trained(message: Fields) -> bool:
 
 
 def _tools(record: Fields) -> str:
-    """In OpenAI's form, which is the one that templates take."""
+    """The record's tools in OpenAI's form, which is the one that templates take."""
     name = record.filled("tools", "functions")
     tools = [
         raw if "function" in tool else {"type": "function", "function": raw}

@@ -101,7 +101,7 @@ class Reader:
                     self.on_bad(UserError(f"{record.place}: {fault}"))
 
     def _format(self, record: Fields) -> Callable[[Fields], Item] | None:
-        """Of a record with the marks of several, the one that --columns names, else the first that is filled in."""
+        """Where a record has several formats' marks, the one that --columns names wins, else the first filled in."""
         marks = [mark for mark in (*self.renames, *self.formats) if mark in self.formats and mark in record]
         return self.formats[record.filled(*marks) or marks[0]] if marks else None
 
@@ -141,7 +141,7 @@ def _is_person(record: Fields) -> bool:
 
 
 def _placed(item: Item, fields: Fields, place: str) -> Item:
-    """With the fields that every format may have."""
+    """`item` with the fields that every format may have."""
     key = item.person.key or fields.label(fields.filled("user_hash", "user_id"))
     return item._replace(
         person=item.person._replace(key=key),

@@ -54,7 +54,7 @@ class Prompting(Versioned):
         )
 
     def person(self, choice: str | None) -> Person:
-        """By name, id or number from 1. Default: the first."""
+        """The person with this name, id or number from 1. Default: the first."""
         for number, persona in enumerate(self.persons, start=1):
             if choice is None or choice.casefold() in (persona.name.casefold(), persona.id.casefold(), str(number)):
                 return persona.as_person()

@@ -15,7 +15,7 @@ from shardtune.data.dialogue.render.template import TEMPLATE_FAULTS, ChatTemplat
 from shardtune.data.dialogue.render.tools import turn_as_text
 
 _LIKELY_CHARS, _MOST_CHARS = 6, 100
-"""Per token. Text beyond the first is probably too long, and text beyond the second is not even tokenised."""
+"""Characters per token. Text beyond the first is probably too long, and text beyond the second is not tokenised."""
 _FEW_TURNS = 9
 
 

@@ -27,7 +27,7 @@ PLAIN_TEMPLATE = (
     "{% if message.role == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-"""For base models, which have none."""
+"""The template for base models, which have none."""
 
 TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError)
 """A template is a program, and fails like one."""
@@ -167,7 +167,7 @@ class ChatTemplate:
         return text.rstrip() if text.rstrip().endswith(specials) else text.rstrip() + stop  # gpt-oss ends on <|call|>
 
     def _attempt(self, turns: Sequence[Turn], tools: str = "", generation_prompt: bool = True) -> str:
-        """Nothing, where the template refuses."""
+        """The rendered text, or none where the template refuses."""
         try:
             return self._render(turns, tools, generation_prompt)
         except TEMPLATE_FAULTS:
