@@ -1,9 +1,12 @@
 """What docs/architecture.md says of the source holds."""
 
 import re
+import subprocess
+import sys
 from collections import Counter
+from pathlib import Path
 
-from importlinter.cli import lint_imports
+import pytest
 
 from tests.support.tiny import ROOT
 
@@ -18,8 +21,11 @@ def files_with(pattern):
     return {name for name, text in SOURCE.items() if re.search(pattern, text)}
 
 
+@pytest.mark.multiprocess
 def test_imports_run_one_way():
-    assert lint_imports(str(ROOT / "pyproject.toml"), no_cache=True) == 0
+    command = [Path(sys.executable).with_name("lint-imports"), "--no-cache", "--config", ROOT / "pyproject.toml"]
+    linted = subprocess.run(command, capture_output=True, text=True)
+    assert linted.returncode == 0, linted.stdout
 
 
 def test_no_two_classes_share_a_name():

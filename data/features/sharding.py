@@ -37,7 +37,7 @@ _BYTES_PER_FILE = 4096
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Placement:
     """The source is training rows, a gap, and validation rows. The output is the first and the last of these."""
 
     train: int
@@ -46,7 +46,7 @@ class _Layout:
     settings: ShardSettings
 
     @classmethod
-    def of(cls, rows: int, settings: ShardSettings) -> "_Layout":
+    def of(cls, rows: int, settings: ShardSettings) -> "_Placement":
         val = max(1, round(rows * settings.val_tail)) if settings.val_tail else 0
         if val + settings.val_gap >= rows:
             raise UserError(
@@ -72,31 +72,36 @@ class _Layout:
 
 
 def make_shards(settings: ShardSettings) -> FeatureManifest:
-    folder = settings.output_dir
+    folder, is_new = settings.output_dir, not settings.output_dir.exists()
     _check_folder(settings)
     sources = open_for_sharding(settings.features, settings.labels, settings)
-    with staging(folder / _DRAFT, f"Another `shard` is writing to {folder}. Wait, or choose another --output_dir."):
-        _check_folder(settings)  # another `shard` may have finished meanwhile
-        manifest = write_shards(sources, settings, folder / _DRAFT)
-        _move_in(folder / _DRAFT, folder)
+    refusal = f"Another `shard` is writing to {folder}. Wait, or choose another --output_dir."
+    try:
+        with staging(folder / _DRAFT, refusal):
+            _check_folder(settings)  # another `shard` may have finished meanwhile
+            manifest = write_shards(sources, settings, folder / _DRAFT)
+            _move_in(folder / _DRAFT, folder)
+    finally:
+        if is_new and folder.is_dir() and not any(folder.iterdir()):
+            folder.rmdir()
     return manifest
 
 
 def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path) -> FeatureManifest:
     """Fill an empty folder."""
-    layout = _Layout.of(len(sources[LABELS]), settings)
+    placement = _Placement.of(len(sources[LABELS]), settings)
     conversions = {
         name: Conversion(source, settings.keep_dtype, None if name == LABELS else settings.fill)
         for name, source in sources.items()
     }
-    _check_space(conversions, layout, folder)
-    if layout.val:
+    _check_space(conversions, placement, folder)
+    if placement.val:
         (folder / VAL_FOLDER).mkdir()
 
     _warn_of_twins(sources[LABELS])
     facts = {}
     for name, conversion in reversed(conversions.items()):  # the labels first: a fault in them shows in seconds
-        checksum = scatter(conversion, layout.shards(folder, name), layout.positions)
+        checksum = scatter(conversion, placement.shards(folder, name), placement.positions)
         if note := conversion.note():
             log.warning(note)
         facts[name] = ArrayFacts(
@@ -108,15 +113,15 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
         )
     manifest = FeatureManifest(
         kind="feature shards",
-        rows=layout.train,
+        rows=placement.train,
         shuffled=settings.shuffle,
         arrays={name: facts[name] for name in sources},
         classes=sources[LABELS].classes,
-        val_rows=layout.val,
+        val_rows=placement.val,
         **settings.model_dump(include=set(FeatureManifest.model_fields)),
     )
-    if layout.val:
-        tail = manifest.model_copy(update={"rows": layout.val, "shuffled": False, "val_rows": 0, "val_gap": 0})
+    if placement.val:
+        tail = manifest.model_copy(update={"rows": placement.val, "shuffled": False, "val_rows": 0, "val_gap": 0})
         tail.write(folder / VAL_FOLDER / MANIFEST)
     manifest.write(folder / MANIFEST)
     return manifest
@@ -158,8 +163,8 @@ def _older_set(folder: Path, needs_val_folder: bool) -> list[Path]:
     ]
 
 
-def _check_space(conversions: Mapping[str, Conversion], layout: _Layout, folder: Path) -> None:
-    rows, files = layout.train + layout.val, len(layout.shards(folder, LABELS)) * len(conversions)
+def _check_space(conversions: Mapping[str, Conversion], placement: _Placement, folder: Path) -> None:
+    rows, files = placement.train + placement.val, len(placement.shards(folder, LABELS)) * len(conversions)
     needed = rows * (sum(each.row_bytes for each in conversions.values()) + SLOT.itemsize) + files * _BYTES_PER_FILE
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(

@@ -58,15 +58,12 @@ def lock_folder(folder: Path, refusal: str) -> AbstractContextManager[object]:
 @contextmanager
 def staging(draft: Path, refusal: str) -> Iterator[None]:
     """Lock and empty the hidden folder `draft`, for a set of files that are moved to its parent once all are whole."""
-    is_new = not draft.parent.exists()
     with writing(draft.parent), lock_folder(draft, refusal):
         try:
             _remove(*draft.glob("[!.]*"))
             yield
         finally:
             _remove(draft)
-            if is_new and not any(draft.parent.iterdir()):
-                draft.parent.rmdir()
 
 
 def _remove(*paths: Path) -> None:

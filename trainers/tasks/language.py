@@ -1,6 +1,5 @@
 """What all tasks on a causal language model share: its config, tokenizer, weights and export."""
 
-import logging
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +24,6 @@ from shardtune.trainers.lm.loading import load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.tasks.base import Task
-
-log = logging.getLogger(__name__)
 
 _GENERATED_TOKENS = 40
 

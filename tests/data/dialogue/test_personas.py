@@ -198,7 +198,7 @@ def test_a_model_is_prompted_later_as_it_was_in_training(style, flags):
     made = make(
         [person("Bob", item()), ANN], val_data=tiny.write_jsonl("new.jsonl", [new]), prompt_style=style, **flags
     )
-    made.prepared.prompting.save(Path())
+    made.prepared.prompting.write(Path() / "prompting.json")
     Path("style.jinja").unlink()
 
     [(prompt, target)] = made.ids("val")
@@ -210,16 +210,15 @@ def test_a_model_is_prompted_later_as_it_was_in_training(style, flags):
 
 
 def test_the_stored_file_holds_few_persons_and_only_what_was_shown():
-    make([ANN, *(person(f"P{n}", item()) for n in range(20))], ablation_config="context_only").prepared.prompting.save(
-        Path()
-    )
+    made = make([ANN, *(person(f"P{n}", item()) for n in range(20))], ablation_config="context_only")
+    made.prepared.prompting.write(Path("prompting.json"))
     text = Path("prompting.json").read_text()
     assert (len(json.loads(text)["persons"]), "Shy" in text, "earlier" in text) == (8, False, False)
 
 
 def test_an_unknown_person_and_a_newer_file_are_refused():
     made = make([ANN])
-    made.prepared.prompting.save(Path())
+    made.prepared.prompting.write(Path() / "prompting.json")
     with pytest.raises(UserError, match="describes no Anne, only Ann"):
         prompt_ids(Path(), made.template.tokenizer, [], "Anne")
     Path("prompting.json").write_text('{"format_version": 2}')

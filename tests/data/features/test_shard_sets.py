@@ -35,7 +35,7 @@ def foreign_shards():
 
 
 def test_a_foreign_folder_opens_from_its_headers_and_its_pickle_is_never_loaded():
-    [(features, labels)] = ShardDataset(foreign_shards()).micro_batches(100)
+    [(features, labels)] = ShardDataset(foreign_shards()).batches(100)
     assert sorted(labels.tolist()) == list(range(25))
     assert np.array_equal(features, numbered(25, 3, 2)[0][labels])
     assert not Path("unpickled").exists()

@@ -137,7 +137,7 @@ def samples(folder, names, shape=(2, 2)):
 
 
 @pytest.mark.parametrize("keys", ["img_010 img_002 img_001", "10 2 1", "img_010.png img_002.png img_001.png"])
-def test_images_masks_and_a_csv_are_joined_by_key(shard, keys, caplog):
+def test_images_masks_and_a_csv_are_joined_by_key(shard, keys, shardtune):
     images = samples("images", ["img_001", "img_002", "img_010"])
     masks = samples("masks", ["img_001_mask", "img_002_mask", "img_010_mask"])
     Path("images/._img_001.npy").write_text("left by macOS")
@@ -146,7 +146,8 @@ def test_images_masks_and_a_csv_are_joined_by_key(shard, keys, caplog):
     assert {name: np.reshape(rows, (3, -1))[:, 0].tolist() for name, rows in arrays.items()} == {
         name: [10, 2, 1] for name in ("image", "table", "labels")
     }
-    assert f"{keys.split()[0]} is taken to be img_010_mask" in caplog.text
+    printed = shardtune("shard", features=table, labels=masks, key_column="id", output_dir="again")
+    assert f"{keys.split()[0]} is taken to be img_010_mask" in printed.err
 
 
 def test_two_csvs_are_joined_by_key_and_a_folder_goes_with_an_array_in_natural_order(shard):
