@@ -97,7 +97,10 @@ def _before_data(asked: TrainSettings, device: Device) -> TrainSettings:
     if idle := sorted(asked.unused(task) & asked.model_dump(exclude_defaults=True).keys()):
         without_lora = " without --use_lora" * any("lora" in name for name in idle)
         log.warning("These have no effect on --task %s%s: --%s.", task, without_lora, ", --".join(idle))
-    return _for_task(task, settings, device)
+    settings = _for_task(task, settings, device)
+    if settings.min_lr > settings.learning_rate:
+        raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
+    return settings
 
 
 def _for_task(task: str, settings: TrainSettings, device: Device) -> TrainSettings:
@@ -107,8 +110,6 @@ def _for_task(task: str, settings: TrainSettings, device: Device) -> TrainSettin
         is_old = not find_gpu(device.name) and not device.is_cpu and not has_bf16(torch.device("cuda"))
         lacks_bf16 = device.is_cpu or is_old or turns_off(settings.deepspeed, "bf16")
         settings = settings.with_values(precision=defaults.get("precision", "fp32" if lacks_bf16 else "bf16"))
-    if settings.min_lr > settings.learning_rate:
-        raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
     return settings
 
 

@@ -2,16 +2,19 @@
 
 import errno
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from shardtune.configs.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -53,6 +56,11 @@ def lock_folder(folder: Path, refusal: str) -> AbstractContextManager[object]:
         return FileLock(folder / ".lock").acquire(blocking=False)
     except Timeout as error:
         raise UserError(refusal) from error
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP):
+            raise
+        log.warning("%s cannot be locked, as on some network file systems. Start no second job there.", folder)
+        return nullcontext()
 
 
 @contextmanager

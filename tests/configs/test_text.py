@@ -1,6 +1,7 @@
 import bz2
 import gzip
 import lzma
+import random
 from pathlib import Path
 
 import pytest
@@ -35,3 +36,11 @@ def test_a_damaged_archive_is_named(compress, damage):
     Path("data").write_bytes(damage(compress(TEXT.encode())))
     with pytest.raises(UserError, match=r"data is damaged or cut off|Cannot read data"):
         read_text(Path("data"))
+
+
+@pytest.mark.parametrize("compress", COMPRESSORS)
+def test_a_large_file_can_be_rewound_from_its_middle(compress):
+    text = random.Random(0).randbytes(800_000).hex()
+    Path("data").write_bytes(compress(text.encode()))
+    with open_text(Path("data")) as file:
+        assert (file.read(100_000), file.seek(0), file.read()) == (text[:100_000], 0, text)

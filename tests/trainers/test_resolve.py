@@ -24,3 +24,7 @@ def test_a_flag_of_another_task_may_change_when_a_run_goes_on(models):
     train(**flags)
     assert "--num_layers was 2" in Job(**flags, num_layers=3).finish().output
     assert len(train(**flags | {"max_steps": 2}, resume="run", max_history=3).column("train/loss")) == 2
+
+
+def test_with_no_data_to_tell_the_task_by_its_learning_rate_is_not_judged(shardtune, models):
+    assert shardtune("plan", model=models("gpt2"), from_scratch=True, min_lr=6e-5).status == 0

@@ -62,8 +62,9 @@ class RunState(Versioned):
 
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""
-        before, after = (state.train_settings().model_dump(mode="json") for state in (self, now))
-        free = _FREE_TO_CHANGE | now.train_settings().unused(after["task"])
+        old, new = self.train_settings(), now.train_settings()
+        before, after = old.model_dump(mode="json"), new.model_dump(mode="json")
+        free = _FREE_TO_CHANGE | new.unused(new.task)
         if knows_models := bool(self.model_digest and now.model_digest):  # another machine may keep it elsewhere
             del after["model"]
         lines = {

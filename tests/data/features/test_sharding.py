@@ -1,3 +1,4 @@
+import errno
 import json
 import resource
 import shutil
@@ -164,3 +165,9 @@ def test_two_writers_and_other_data_are_kept_apart():
     Path("tokens/manifest.json").write_text(json.dumps({"format_version": 1}))
     with pytest.raises(UserError, match="belongs to other data"):
         shard(*numbered(8, 2), "tokens", overwrite=True)
+
+
+def test_a_file_system_without_locks_is_written_to_with_a_warning(caplog):
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOLCK, "No locks available")):
+        assert len(ShardSet.open(shard(*numbered(8, 2)))) == 8
+    assert "cannot be locked" in caplog.text
