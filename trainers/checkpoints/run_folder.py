@@ -5,7 +5,6 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,42 +23,21 @@ DESCRIPTION = "description"
 _SHARING_SECONDS = 10
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model = path / "model"
+        self.checkpoints = CheckpointFolder(path / "checkpoints")
+        self.report = path / "report.html"
+        self.paths = path / "paths.json"
+        self.metrics = path / "metrics.jsonl"
+        self.generations = path / "generations.jsonl"
+        self.logs = self.metrics, self.generations
+        """The files that grow with the run, so a checkpoint keeps a copy of each."""
 
     @classmethod
     def new(cls) -> Self:
         return cls(Path.cwd() / "outputs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def generations(self) -> Path:
-        return self.path / "generations.jsonl"
-
-    @property
-    def logs(self) -> tuple[Path, Path]:
-        """The files that grow with the run, so a checkpoint keeps a copy of each."""
-        return self.metrics, self.generations
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def paths(self) -> Path:
-        return self.path / "paths.json"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def checkpoints(self) -> CheckpointFolder:
-        return CheckpointFolder(self.path / "checkpoints")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -95,12 +73,8 @@ class RunFolder:
         return self.metrics.is_file() and b'"train/loss"' in self.metrics.read_bytes()
 
     def check_holds_nothing_else(self) -> None:
-        ours = (
-            *(self.path / name for name in ("config.json", "deepspeed.json", STATE)),
-            self.paths,
-            self.metrics,
-            self.model,
-        )
+        stored = (self.path / name for name in ("config.json", "deepspeed.json", STATE))
+        ours = (*stored, self.paths, self.metrics, self.model)
         if clash := next((path for path in ours if path.exists()), None):
             raise UserError(f"{clash} is not a shardtune run's, and would be overwritten. Choose another --output_dir.")
 
