@@ -16,6 +16,7 @@ from shardtune.data.examples import Batch
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
+from shardtune.trainers.estimate.memory import Footprint
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import export, lora
 from shardtune.trainers.lm.compile_probe import compile_model
@@ -36,9 +37,12 @@ class LanguageTask(Task):
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
         self.vocab_size: int = self.config.get_text_config().vocab_size
-        self.footprint = footprint_of(self.config, settings)
         if settings.use_lora:
             lora.peft()  # if it is missing, say so before weights load
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return footprint_of(self.config, self.settings)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
@@ -59,15 +63,12 @@ class LanguageTask(Task):
         positions = getattr(config, "max_position_embeddings", None) or settings.max_length
         if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
-        return {"max_length": min(settings.max_length, positions)} | (
-            {"learning_rate": 1e-4} if settings.use_lora else {}
-        )
+        for_lora = {"learning_rate": 1e-4} if settings.use_lora else {}
+        return {"max_length": min(settings.max_length, positions), **for_lora}
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
-        settings = self.settings
-        return LanguageModel(
-            load_weights(settings, self.config, dtype, settings.seed, settings.activation_checkpointing)
-        )
+        seed, recomputes = self.settings.seed, self.settings.activation_checkpointing
+        return LanguageModel(load_weights(self.settings, self.config, dtype, seed, recomputes))
 
     def compiled(self, model: LanguageModel, batches: Iterable[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:
         """`batches` stand for all that training will meet, the usual shape first, and are the same on all ranks."""

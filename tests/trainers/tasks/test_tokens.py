@@ -197,7 +197,7 @@ def fail_to_tokenise():
     def no_room(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    writer._write_header = no_room
+    writer.write_npy_header = no_room
 
 
 @pytest.mark.multiprocess
