@@ -41,7 +41,7 @@ class LanguageTask(Task):
             lora.peft()  # if it is missing, say so before weights load
 
     @cached_property
-    def footprint(self) -> Footprint:
+    def footprint(self) -> Footprint:  # type: ignore[override]  # lazy, since a preview needs none
         return footprint_of(self.config, self.settings)
 
     @cached_property
