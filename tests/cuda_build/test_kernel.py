@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from shardtune.trainers.lm import flex
-from shardtune.trainers.lm.attention import Rules
+from shardtune.trainers.lm.trees import flex
+from shardtune.trainers.lm.trees.attention import Rules
 from tests.support import cards
 from tests.support.forests import by_definition, forest_with_a_long_trunk
 

@@ -29,7 +29,8 @@ def with_flex():
 
 
 def with_a_kernel_that_cannot_compile():
-    from shardtune.trainers.lm import flex, probe
+    from shardtune.trainers.lm import probe
+    from shardtune.trainers.lm.trees import flex
 
     def no_compiler():
         raise RuntimeError("no working C++ compiler")

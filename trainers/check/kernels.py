@@ -8,9 +8,9 @@ from shardtune.trainers.check.catalogue import Lacking, Place, Wrong
 from shardtune.trainers.check.tiny import BATCHES, SHAPE
 from shardtune.trainers.distributed.hardware import has_bf16
 from shardtune.trainers.fast_paths import Kernel
-from shardtune.trainers.lm.attention import Rules
 from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.probe import check_kernel, tree_makers
+from shardtune.trainers.lm.trees.attention import Rules
 
 _WINDOW = 200
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.trainers.distributed.weights import decoder_layers
-from shardtune.trainers.lm.attention import TREE_ATTENTION, DenseTree, Tree
-from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import HeadLoss
 from shardtune.trainers.lm.objectives import Objective, supervised
+from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tree
+from shardtune.trainers.lm.trees.last_mlp import LastMlp
 
 
 class LanguageModel(nn.Module):

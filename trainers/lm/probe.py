@@ -19,14 +19,14 @@ from shardtune.data.examples import Batch
 from shardtune.trainers.distributed.deepspeed_private import is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths, Kernel
-from shardtune.trainers.lm.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
 from shardtune.trainers.lm.compiling import room_for_graphs
-from shardtune.trainers.lm.flex import FlexTree, shared_memory
-from shardtune.trainers.lm.last_mlp import LastMlp
 from shardtune.trainers.lm.loss import scores_of
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.varlen import VarlenTree
+from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
+from shardtune.trainers.lm.trees.flex import FlexTree, shared_memory
+from shardtune.trainers.lm.trees.last_mlp import LastMlp
+from shardtune.trainers.lm.trees.varlen import VarlenTree
 
 log = logging.getLogger(__name__)
 

@@ -136,7 +136,7 @@ def fail_on_one_rank_between_two_gathers():
     from shardtune.trainers.lm import checks
 
     checks._SECONDS_TO_FAIL_TOO = 1
-    on_call("shardtune.trainers.lm.attention.DenseTree.attend", 1, fail, rank=1)
+    on_call("shardtune.trainers.lm.trees.attention.DenseTree.attend", 1, fail, rank=1)
 
 
 def test_a_rank_that_fails_alone_in_the_probe_under_zero_3_ends_the_job_with_its_cause(models):

@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardtune.trainers.lm import flex
-from shardtune.trainers.lm.attention import DenseTree, Rules
-from shardtune.trainers.lm.varlen import VarlenTree
+from shardtune.trainers.lm.trees import flex
+from shardtune.trainers.lm.trees.attention import DenseTree, Rules
+from shardtune.trainers.lm.trees.varlen import VarlenTree
 from tests.support.forests import (
     by_definition,
     depth_and_end,

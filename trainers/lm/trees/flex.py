@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from shardtune.trainers.lm.attention import Rules
+from shardtune.trainers.lm.trees.attention import Rules
 
 _BLOCK = 128
 _A100_SHARED_BYTES = 166_912

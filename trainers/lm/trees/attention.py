@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from shardtune.trainers.lm import blockwise
+from shardtune.trainers.lm.trees import blockwise
 
 TREE_ATTENTION = "shardtune_tree"
 
