@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-quick test-cuda lint kit
+.PHONY: demo test test-quick test-cuda survey lint kit
 
 demo: .venv/installed
 	$(BIN)/torchrun launch/train.py --deepspeed zero3
@@ -16,6 +16,11 @@ test-quick: .venv/installed-dev
 test-cuda: .venv-cuda/installed
 	.venv-cuda/bin/pytest tests/cuda_build -k compiles
 	TRITON_INTERPRET=1 .venv-cuda/bin/pytest tests/cuda_build -k interpreted
+
+# Every model class that transformers has, trained tiny. It rewrites docs/architectures.md.
+survey: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal tests/survey --junitxml outputs/survey.xml -o junit_family=xunit1
+	$(BIN)/python -m tests.survey.table outputs/survey.xml > docs/architectures.md
 
 kit: .venv/installed
 	$(BIN)/python -m benchmarks.kit gather outputs/kit

@@ -110,6 +110,7 @@ class SampleSettings(Settings):
 class PackingSettings(Settings):
     """Dialogue batches"""
 
+    packing: bool = Field(True, description="Pack samples as prefix trees; false pads a row for each.")
     share_prefixes: bool = Field(True, description="Compute the tokens that samples begin with in common once.")
     shuffle_unit: Literal["conversation", "sample"] = Field(
         "conversation", description="What is shuffled. Single samples mix more finely and share less."

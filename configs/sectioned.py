@@ -13,6 +13,7 @@ _SETTING_OF_KEY = {
     "model.lora_config.alpha": "lora_alpha",
     "model.lora_config.dropout": "lora_dropout",
     "model.lora_config.target_modules": "lora_target_modules",
+    "model.lora_config.modules_to_save": "lora_modules_to_save",
     "data.train_path": "data",
     "training.save_steps": "checkpoint_interval",
     "training.save_total_limit": "keep_checkpoints",

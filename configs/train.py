@@ -27,6 +27,14 @@ class ModelSettings(Settings):
     from_scratch: bool = Field(False, description="Take only the model's config, and start from random weights.")
     tokenizer: TokenizerName | None = Field(None, description="A hub name or a folder. Default: the model's.")
     dropout: float = Field(0.0, ge=0, lt=1, description="The rate of every dropout in the model.")
+    special_tokens: Words = Field(
+        [],
+        validation_alias=AliasChoices("special_tokens", "add_special_tokens"),
+        description="Tokens to add to the tokenizer if it lacks them. Their embeddings are trained, also under LoRA.",
+    )
+    router_aux_loss_coef: float = Field(
+        0.0, ge=0, description="The weight of the loss that spreads tokens evenly over experts; 0 for none."
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
     @field_validator("model")
@@ -46,6 +54,14 @@ class LoraSettings(Settings):
     lora_alpha: float = Field(32, gt=0, description="An adapter's output is scaled by this over its rank.")
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
     lora_target_modules: Words = Field([], description="The layers to adapt. Default: all linear ones but the head.")
+    lora_experts: BoolOrAuto = Field(
+        None, description="Adapt a mixture's experts too. Default: auto, if --lora_target_modules names their layers."
+    )
+    lora_modules_to_save: Words = Field(
+        [],
+        validation_alias=AliasChoices("lora_modules_to_save", "modules_to_save"),
+        description="Modules to train whole and keep with the adapter, such as embed_tokens and lm_head.",
+    )
     merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
 
 
@@ -214,7 +230,7 @@ class TrainSettings(
         names = {name for group in _OF_TASK.values() for name in group.model_fields}
         names -= _OF_TASK[str(task)].model_fields.keys()
         if task == "features":
-            names |= {"from_scratch", "tokenizer", "max_length", "compile"}
+            names |= {"from_scratch", "tokenizer", "special_tokens", "router_aux_loss_coef", "max_length", "compile"}
         return names if self.use_lora else names | LoraSettings.__annotations__.keys() - {"use_lora"}
 
     @model_validator(mode="after")
@@ -251,10 +267,15 @@ class PreviewSettings(TrainSettings):
 class ExportSettings(Settings):
     """Export"""
 
-    checkpoint: FullPath = Field(description="A checkpoint, or a run's folder for its newest.")
+    checkpoint: FullPath | None = Field(
+        None, description="A checkpoint, a run's folder for its newest, or an adapter's folder to merge."
+    )
     output_dir: FullPath = Field(description="The model folder to make.")
     merge_lora: bool | None = Field(None, description="Merge a LoRA adapter into its base. Default: as the run said.")
-    model: str | None = Field(None, description="Where the adapter's base is now, if it has moved.")
+    model: str | None = Field(
+        None,
+        description="Where an adapter's base is now; or alone, an adapter to merge or a model to dequantise.",
+    )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
 

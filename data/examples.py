@@ -31,6 +31,8 @@ class RankBatches:
     """The tokens that are computed, so shared ones count once."""
     attended: int = 0
     """The pairs of a query and a key that attention computes."""
+    shared_tokens: int = 0
+    """The tokens that sharing saves."""
 
 
 class Examples(Protocol):

@@ -6,11 +6,10 @@ from shardtune.launch.console import command
 
 @command("export", ExportSettings)
 def main(settings: ExportSettings) -> None:
-    """Turn a checkpoint into a model folder. It needs no GPU, no torchrun and no data."""
-    from shardtune.trainers.export import export_checkpoint
+    """Make a model folder of a checkpoint, an adapter or a quantised model. It needs no GPU, torchrun or data."""
+    from shardtune.trainers.export import export
 
-    checkpoint = export_checkpoint(settings)
-    print(f"The model of step {checkpoint.state.progress.step} is in {settings.output_dir}")
+    print(f"{export(settings)} is in {settings.output_dir}")
 
 
 if __name__ == "__main__":

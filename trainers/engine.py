@@ -25,6 +25,7 @@ from shardtune.trainers.distributed.deepspeed_private import full_shape
 from shardtune.trainers.distributed.offload import cores_of_rank, pin_exact_sizes, using_threads
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.weights import expert_blocks
+from shardtune.trainers.lm.lora import is_of_base
 from shardtune.trainers.plan import Plan
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -33,7 +34,7 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 @dataclass(frozen=True)
 class Update:
     means: dict[str, float]
-    """Each of the module's sums, "loss" among them, over the step's supervised items."""
+    """The step's metrics, "loss" among them."""
     grad_norm: float
     """The norm before clipping."""
     applied: bool
@@ -44,7 +45,7 @@ class Engine:
     """All ranks call each method together."""
 
     def __init__(self, plan: Plan, ranks: Ranks, trains: bool = True) -> None:
-        self.ranks, self.uses_lora = ranks, plan.settings.use_lora
+        self.ranks, self.task = ranks, plan.task
         settings, config = plan.settings, plan.engine_config
         if not trains and config["zero_optimization"]["stage"] < 3:  # all that it partitions belongs to training
             config = config | {"zero_optimization": {"stage": 0}, "data_types": {}}
@@ -87,8 +88,8 @@ class Engine:
 
         applied = self.deepspeed.was_step_applied()
         grad_norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.inf
-        means = {name: self.ranks.sum(total).item() / batches.supervised for name, total in totals.items()}
-        return Update(means, grad_norm, applied)
+        sums = {name: self.ranks.sum(total) for name, total in totals.items()}
+        return Update(self.task.end_step(self.module, sums, batches.supervised), grad_norm, applied)
 
     def sums(self, steps: Iterable[RankBatches]) -> tuple[dict[str, Tensor], float]:
         """What the module returns, summed over all ranks' batches, and the count of supervised items."""
@@ -107,9 +108,11 @@ class Engine:
         deepspeed_private.release_gathered_weights(self.deepspeed)
 
     def state(self) -> dict[str, Tensor]:
-        """The module's state dict, perhaps partitioned. Under LoRA it is the adapter's alone."""
+        """The module's state dict, perhaps partitioned. Under LoRA the base's weights are left out."""
         state = self.module.state_dict(keep_vars=True)
-        return {name: tensor for name, tensor in state.items() if tensor.requires_grad or not self.uses_lora}
+        if not self.task.settings.use_lora:
+            return state
+        return {name: tensor for name, tensor in state.items() if not is_of_base(name, tensor)}
 
     def full_weights(self, names: Container[str] | None = None) -> dict[str, Tensor]:
         """The state, or a part of it, in host memory on the main rank. Tied weights stay one tensor."""

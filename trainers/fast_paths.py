@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 Kernel = Literal["flex", "varlen", "dense"]
+MixerMethod = Literal["nodes", "paths"]
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,10 @@ class FastPaths:
     """Dialogues are packed as prefix trees, and not padded."""
     kernel: Kernel | None = None
     """The attention kernel for those trees."""
+    mixers: MixerMethod | None = None
+    """Convolutions and recurrences run on the trees' nodes, or on each path from a root to a leaf."""
+    mixer_kernels: bool | None = None
+    """The packages with their fast kernels are installed."""
     short_last_mlp: bool | None = None
     """On trees, the last layer's MLP runs only for the tokens whose loss is taken."""
     chunked_logits: bool | None = None
@@ -49,6 +54,11 @@ class FastPaths:
         if self.kernel:
             left = [f"not {name}: {self.why_not[name]}" for name in ("flex", "varlen") if name in self.why_not]
             rows["attention kernel"] = "; ".join([self.kernel, *left])
+        if self.mixers:
+            left = [f"not nodes: {self.why_not['nodes']}"] if "nodes" in self.why_not else []
+            rows["convolutions and recurrences"] = "; ".join([f"on {self.mixers}", *left])
+        if self.mixer_kernels is not None:
+            rows["their fast kernels"] = said(self.mixer_kernels, "mixer_kernels")
         if self.short_last_mlp is not None:
             rows["last MLP on targets alone"] = said(self.short_last_mlp, "short_last_mlp")
         if self.chunked_logits is not None:
@@ -62,6 +72,7 @@ class FastPaths:
     def line(self) -> str:
         taken = {
             f"prefix trees with {self.kernel} attention": self.trees,
+            f"convolutions and recurrences on {self.mixers}": self.mixers,
             "logits in chunks": self.chunked_logits,
             f"compiled layers ({self.graphs} graphs)": self.compiled,
         }

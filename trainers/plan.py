@@ -14,7 +14,10 @@ from shardtune.trainers.estimate.estimate import Estimate
 from shardtune.trainers.estimate.time import Work
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.loading import load_config
+from shardtune.trainers.lm.refusals import trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
+from shardtune.trainers.lm.trees.support import expected_paths
+from shardtune.trainers.lm.vocabulary import Vocabulary
 from shardtune.trainers.resolve import resolve, resolve_without_data
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.tasks.base import DataSummary, Task
@@ -82,9 +85,10 @@ def make_plan(asked: TrainSettings, world_size: int, device: Device, earlier: Tr
         log.warning("The whole run has very few steps (%d). Lower --total_batch_size or raise --max_epochs.", steps)
 
     # The first step is a fair draw from the data, so the run's work is judged by it.
-    layout, first, last = Layout(settings.batch_size, 0, world_size), schedule.step(1).positions, schedule.step(steps)
+    layout = Layout(settings.batch_size, 0, world_size, trees=bool(task.expected_paths.trees))
+    first, last = schedule.step(1).positions, schedule.step(steps)
     batches = task.train.rank_batches(1, first, layout)
-    rows = batches.tokens / settings.max_length if batches.tokens else batches.samples
+    rows = batches.tokens / settings.max_length if layout.trees else batches.samples
     examples = (last.epoch - 1) * len(task.train) + last.positions.stop
     work = Work(task.footprint.flops(batches), rows / world_size, examples / len(first))
     estimate = Estimate(settings, task.footprint, device, world_size, work)
@@ -95,7 +99,10 @@ def make_plan(asked: TrainSettings, world_size: int, device: Device, earlier: Tr
 def estimate_without_data(asked: TrainSettings, world_size: int, device: Device) -> Estimate:
     """The estimate for a language model. Each sample is taken to be of full length."""
     settings = resolve_without_data(asked, device)
-    footprint = footprint_of(load_config(settings.model, settings.trust_remote_code), settings)
+    config = load_config(settings.model, settings.trust_remote_code)
+    lm = trainable_model(settings, config, Vocabulary.of(settings.model, config))
+    paths = expected_paths(lm, settings.max_length, settings.packing) if settings.task == "dialogue" else FastPaths()
+    footprint = footprint_of(lm, settings, paths)
     rows, length = settings.total_batch_size // settings.example_size, settings.max_length
     step = RankBatches([], rows * length, rows, rows * length, rows * length * (length + 1) // 2)
     estimate = Estimate(settings, footprint, device, world_size, Work(footprint.flops(step), max(rows / world_size, 1)))

@@ -79,6 +79,8 @@ def _going_on(asked: TrainSettings, earlier: TrainSettings) -> TrainSettings:
     if asked.resume not in ("auto", "never") and not asked.model and not asked.data:  # a checkpoint is all that is said
         unlimited = dict.fromkeys(LENGTH) if LENGTH & asked.given().keys() else {}
         asked = earlier.with_values(**unlimited | asked.given())
+    if asked.use_lora and asked.lora_experts is None:
+        asked = asked.with_values(lora_experts=earlier.lora_experts)
     return asked.with_values(precision=earlier.precision) if asked.precision == "auto" else asked
 
 

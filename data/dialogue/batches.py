@@ -51,13 +51,23 @@ class DialogueExamples:
     def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
         samples = self.chosen(epoch, positions)
         parts = self.pack(samples, layout)
-        mine = [part if part.samples else Forest.of(_FILLER) for part in parts[layout.rank :: layout.world_size]]
+        tokens, alone = sum(part.tokens for part in parts), sum(len(sample.ids) for sample in samples)
+        supervised = alone - sum(sample.prompt_length for sample in samples)
+
+        def batch(part: Forest) -> Batch:
+            """A token weighs as much as the samples that have it. All the step's together weigh `supervised`."""
+            forest, scale = (part, supervised / alone) if part.samples else (Forest.of(_FILLER), 0)
+            arrays = forest.batch() if layout.trees else padded_rows(forest.samples)
+            counts = forest.counts() if layout.trees else np.arange(arrays["ids"].shape[1]) < forest.lengths[:, None]
+            return arrays | {"token_weights": (counts * scale).astype(np.float32)}
+
         return RankBatches(
-            micro_batches=[part.batch() if layout.trees else padded_rows(part.samples) for part in mine],
-            supervised=sum(len(sample.ids) - sample.prompt_length for sample in samples),
+            micro_batches=[batch(part) for part in parts[layout.rank :: layout.world_size]],
+            supervised=supervised,
             samples=len(samples),
-            tokens=sum(part.tokens for part in parts),
+            tokens=tokens,
             attended=sum(part.attended for part in parts),
+            shared_tokens=alone - tokens,
         )
 
 

@@ -51,7 +51,7 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
     data, val_data = record_files(settings.data), record_files(settings.val_data)
     data = without(data, val_data) or data
     warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
-    prompting = Prompting.of(settings)
+    prompting = Prompting.of(settings, template.in_data)
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
     key = {
         "data": [content_digest(path, settings.cache_dir) for path in data],
@@ -59,7 +59,7 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
         "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
         "tokenizer": tokenizer_digest(template.tokenizer),
         "template": template.tokenizer.chat_template,
-        "prompting": prompting.model_dump(mode="json"),
+        "prompting": prompting.model_dump(mode="json", exclude=None if template.in_data else {"special_tokens"}),
         "history": settings.max_history if settings.ablation.use_history else None,
         "settings": settings.model_dump(include=_DECIDING),
     }

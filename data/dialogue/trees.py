@@ -70,6 +70,15 @@ class Forest:
         shared[:1] = 0
         return Forest(self.samples[start:stop], self.lengths[start:stop], shared, self.group_size)
 
+    def counts(self) -> NDArray[np.int64]:
+        """For each node, the samples that pass through it."""
+        counts, through = [], np.zeros(self.lengths.max(), np.int64)
+        for length, shared in zip(self.lengths[::-1], self.shared[::-1], strict=True):
+            through[:length] += 1
+            counts.append(through[shared:length].copy())
+            through[shared:] = 0
+        return np.concatenate(counts[::-1])
+
     def batch(self) -> Batch:
         """One row of nodes. Node q attends to node k when k <= q < end[k], and node loss_at[i] predicts labels[i]."""
         ids, depth, end = (np.empty(self.tokens, np.int64) for _ in range(3))

@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 from torch.distributed import TCPStore
 
+from tests.support.families import load_published
 from tests.support.tiny import ROOT, as_argv
 
 _FORKS = multiprocessing.get_context("forkserver")
@@ -45,9 +46,7 @@ class Finished:
         return [row[name] for row in self.rows if name in row]
 
     def weights(self):
-        from transformers import AutoModelForCausalLM
-
-        return AutoModelForCausalLM.from_pretrained(self.folder / "model").state_dict()
+        return load_published(self.folder / "model").state_dict()
 
 
 class Job:

@@ -22,9 +22,10 @@ class Curve:
 
 def train_plainly(model, steps, loss_of):
     """`steps` holds each step's examples. `loss_of(model, example)` gives a summed loss and its count of terms."""
+    decays = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 0.1},
-        {"params": [p for p in model.parameters() if p.ndim < 2], "weight_decay": 0.0},
+        {"params": [p for p in decays if decays[p]], "weight_decay": 0.1},
+        {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.99), eps=1e-4)
     decay = torch.optim.lr_scheduler.LambdaLR(

@@ -2,10 +2,11 @@
 
 from functools import cache
 
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from shardtune.data.order import shuffled
 from tests.support import tiny
+from tests.support.families import load_published
 from tests.support.jobs import train
 from tests.support.reference import (
     OPTIMIZER,
@@ -22,7 +23,7 @@ EPOCHS = 2
 
 
 def load(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    model = load_published(folder, attn_implementation="eager")
     return model, AutoTokenizer.from_pretrained(folder)
 
 

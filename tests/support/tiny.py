@@ -13,6 +13,8 @@ from unittest import mock
 
 import pytest
 
+from tests.support.families import build
+
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
 needs_corpora = pytest.mark.skipif(not SHARED.is_dir(), reason="the public corpora are not in ../shared/data")
@@ -22,40 +24,6 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-_SHAPE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-_GROUPED = _SHAPE | {"num_key_value_heads": 2, "head_dim": 4}
-_EXPERTS = _GROUPED | {"num_experts_per_tok": 2}
-ARCHITECTURES = {
-    "llama": ("llama", _GROUPED | {"tie_word_embeddings": True}),
-    "qwen3": ("qwen3", _GROUPED | {"tie_word_embeddings": False}),
-    "gpt2": ("gpt2", {"n_embd": 16, "n_layer": 2, "n_head": 2, "n_positions": 256}),
-    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 16, "moe_intermediate_size": 8}),
-    "olmoe": ("olmoe", _EXPERTS | {"num_experts": 16}),
-    "mistral": ("mistral", _GROUPED | {"sliding_window": 6}),
-    "gemma2": (
-        "gemma2",
-        _GROUPED | {"sliding_window": 6, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 1.0},
-    ),
-    "gemma3": (
-        "gemma3_text",
-        _GROUPED | {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
-    ),
-    "qwen3_next": (
-        "qwen3_next",
-        _EXPERTS
-        | {"head_dim": 8, "layer_types": ["linear_attention", "full_attention"], "num_experts": 4}
-        | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "linear_key_head_dim": 4}
-        | {
-            "initializer_range": 0.05,
-            "linear_value_head_dim": 4,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-        },
-    ),
-    "bloom": ("bloom", {"hidden_size": 16, "n_layer": 2, "n_head": 2}),
-    "lfm2": ("lfm2", _SHAPE | {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]}),
-}
 
 
 def stock_template(name):
@@ -102,17 +70,9 @@ class Models:
 
 
 def save_model(folder, name="llama", template=CHATML, **overrides):
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
-
     words = tokenizer(template)
-    kind, shape = ARCHITECTURES[name]
     ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id, "pad_token_id": None}
-    config = AutoConfig.for_model(
-        kind, **{"vocab_size": len(words), "initializer_range": 0.2, **ids, **shape, **overrides}
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    build(name, {"vocab_size": len(words), **ids}, overrides).save_pretrained(folder)
     words.save_pretrained(folder)
     return folder
 

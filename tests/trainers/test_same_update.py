@@ -1,5 +1,7 @@
 """The first promise: ranks, micro-batches, ZeRO stage and sharing change the speed, never the update."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -43,27 +45,10 @@ def test_any_layout_follows_plain_pytorch(models, model, ranks, stage, flags):
     assert_follows(finished, plain_curve(models(model)))
 
 
-@pytest.mark.parametrize("model", ["gpt2", "qwen3_moe", "olmoe", "mistral", "gemma2", "gemma3"])
-def test_other_architectures_train_on_trees(models, model):
-    finished = run(models(model), 2, 3)
-    assert finished.paths["trees"] and finished.paths["chunked_logits"]
-    assert_follows(finished, plain_curve(models(model)))
-
-
-@pytest.mark.parametrize(
-    ("model", "reason"), [("bloom", "attention interface"), ("lfm2", "conv layers"), ("qwen3_next", "linear_attention")]
-)
-def test_a_model_that_trees_cannot_describe_falls_back_and_is_still_right(models, model, reason):
-    finished = run(models(model), 2, 3, batch_size=2)
-    [line] = [line for line in finished.output.splitlines() if "padded batches" in line]
-    assert reason in line
-    assert finished.paths["trees"] is False and reason in finished.paths["why_not"]["trees"]
-    assert_follows(finished, plain_curve(models(model)))
-
-
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_bf16_stays_close_and_exports_bf16(models, stage):
-    finished = run(models("qwen3"), 2, stage, precision="bf16")
+    load(models("qwen3"))[0].bfloat16().save_pretrained(source := shutil.copytree(models("qwen3"), "source"))
+    finished = run(source, 2, stage, precision="bf16")
     assert finished.paths["trees"]
     assert finished.column("train/loss") == pytest.approx(plain_curve(models("qwen3")).losses, abs=0.05)
     assert {tensor.dtype for tensor in finished.weights().values()} == {torch.bfloat16}

@@ -35,7 +35,7 @@ def _compared(kernel: Kernel, device: torch.device) -> str:
     for window in (None, _WINDOW):
         make_tree = tree_makers(BATCHES["max_length"], BATCHES["max_length"], {window}, device)[kernel]
         try:
-            check_kernel(kernel, make_tree, (shapes, dtype, Rules(size**-0.5, window)), device, _WholeMask)
+            check_kernel(make_tree, (shapes, dtype, Rules(size**-0.5, window)), device, _WholeMask)
         except Mismatch as mismatch:
             raise Wrong(f"The {kernel} kernel is wrong: {mismatch}") from mismatch
     return f"the {kernel} kernel gives the whole mask's output and gradients, with a window and without"

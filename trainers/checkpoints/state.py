@@ -18,7 +18,7 @@ STATE = "state.json"
 # Any other setting is taken to change the update, so that a new one is safe before anyone has thought about it.
 _FREE_TO_CHANGE = {
     *("batch_size", "auto_batch_size", "gradient_accumulation_steps", "deepspeed", "activation_checkpointing"),
-    *("share_prefixes", "compile", "tf32", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
+    *("packing", "share_prefixes", "compile", "tf32", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
     *("verbose", "report", "format_version"),
     *("resume", "save_checkpoints", "checkpoint_interval", "checkpoint_minutes", "keep_checkpoints"),
     *("eval_interval", "eval_generations", "early_stopping_patience", "early_stopping_threshold"),
@@ -58,7 +58,8 @@ class RunState(Versioned):
             return None
 
     def train_settings(self) -> TrainSettings:
-        return TrainSettings.parse(self.settings)
+        """A run from before --lora_experts adapted none."""
+        return TrainSettings.parse({"lora_experts": False} | self.settings)
 
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""

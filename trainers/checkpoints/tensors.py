@@ -29,23 +29,23 @@ def save_tensors(engine: Engine, folder: Path) -> None:
 def load_tensors(engine: Engine, folder: Path) -> None:
     """Frozen weights are left as the model was loaded with them."""
     saved, ranks = Partitions(folder), engine.ranks
-    _check_same_model(saved, _describe(engine))
+    saved_name = _saved_names(saved, engine)
 
     masters = deepspeed_private.master_weights(engine.deepspeed)
     adam = [
         deepspeed_private.start_adam_state(engine.deepspeed, master, saved.adam_steps(), MOMENTS) for master in masters
     ]
     for name, start, length, buffer, offset in deepspeed_private.own_pieces(engine.deepspeed):
-        saved.read_into(masters[buffer][offset : offset + length], name, start)
+        saved.read_into(masters[buffer][offset : offset + length], saved_name[name], start)
         for moment in MOMENTS if saved.adam_steps() else ():
-            saved.read_into(adam[buffer][moment][offset : offset + length], name, start, moment)
+            saved.read_into(adam[buffer][moment][offset : offset + length], saved_name[name], start, moment)
     deepspeed_private.push_master_weights(engine.deepspeed)
     deepspeed_private.set_loss_scale(engine.deepspeed, saved.loss_scale)
 
     tensors = saved.tensors(ranks.rank % saved.world_size)
     for name, values in engine.module.named_buffers():
-        if name in tensors:
-            values.copy_(tensors[name])
+        if saved_name.get(name) in tensors:
+            values.copy_(tensors[saved_name[name]])
     if ranks.rank < saved.world_size:  # a rank that is new keeps the seed that it started with
         torch.set_rng_state(tensors["random/cpu"])
         if ranks.device.type == "cuda" and "random/cuda" in tensors:
@@ -62,13 +62,27 @@ def _describe(engine: Engine) -> dict[str, Weight]:
     }
 
 
-def _check_same_model(saved: Partitions, weights: dict[str, Weight]) -> None:
-    before, now = ({name: weight.shape for name, weight in each.items()} for each in (saved.weights, weights))
+def _saved_names(saved: Partitions, engine: Engine) -> dict[str, str]:
+    """The checkpoint's name for each of the engine's weights. One of another model is refused.
+
+    The first release trained some multimodal models in their class for text alone, and the others with their towers.
+    """
+    state = engine.state()
+    names = {name: name if name in saved.weights else name.replace(".language_model.", ".", 1) for name in state}
+    frozen = tuple(
+        f"{name}."
+        for name, module in engine.module.named_modules()
+        if {weight.requires_grad for weight in module.parameters()} == {False}
+    )
+    now = {names[name]: list(full_shape(tensor)) for name, tensor in state.items() if not name.startswith(frozen)}
+    left = {names[name] for name in state if name.startswith(frozen)}
+    before = {name: each.shape for name, each in saved.weights.items() if not (name in left or name.startswith(frozen))}
     if name := next((name for name in before | now if before.get(name) != now.get(name)), None):
         raise UserError(
             f"{saved.folder} is a checkpoint of another model: {name} has the shape {before.get(name)} there, "
             f"and {now.get(name)} here."
         )
+    return names
 
 
 def _random_states(device: torch.device) -> dict[str, Tensor]:

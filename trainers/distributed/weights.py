@@ -1,20 +1,64 @@
 """What a module's weights are like, also where ZeRO-3 has partitioned them."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from shardtune.trainers.distributed.deepspeed_private import full_shape
+from shardtune.trainers.distributed.deepspeed_private import full_shape, is_partitioned
 
 
 def count_parameters(module: nn.Module) -> int:
     return sum(full_shape(parameter).numel() for parameter in module.parameters())
 
 
+def gathered(weights: Iterable[nn.Parameter], changes: bool = False) -> AbstractContextManager[None]:
+    """Within this the weights are whole, on all ranks. If it `changes` them, the main rank's values are kept."""
+    if not is_partitioned(held := nn.ParameterList(dict.fromkeys(weights))):
+        return nullcontext()
+    import deepspeed  # slow to import, and not needed for a plan
+
+    context: AbstractContextManager[None] = deepspeed.zero.GatheredParameters(list(held), 0 if changes else None)
+    return context
+
+
 def decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
-    return [layer for layer in lm.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+    """The text model's layers. One that lies within another is a part of that."""
+    inner = {part for tower in towers(lm) for part in tower.modules()}
+    layers = [layer for layer in lm.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
+    inner |= {part for layer in layers for child in layer.children() for part in child.modules()}
+    return [layer for layer in layers if layer not in inner]
+
+
+def towers(lm: PreTrainedModel) -> list[nn.Module]:
+    """The parts of a multimodal model that text does not pass through, such as its vision encoder and projector."""
+    text = lm.config.get_text_config()
+    decoder, head = lm.get_decoder(), lm.get_output_embeddings()
+    found = [
+        part
+        for part in decoder.modules()
+        if isinstance(part, PreTrainedModel) and part.config.model_type not in (text.model_type, lm.config.model_type)
+    ]
+    if text is not lm.config:
+        kept = {decoder, head, lm.get_input_embeddings()}
+        around = [module for module in lm.modules() if module not in kept and decoder in module.modules()]
+        found += [part for module in around for part in module.children() if kept.isdisjoint(part.modules())]
+    return found
+
+
+def indexers(lm: PreTrainedModel) -> list[nn.Module]:
+    """The modules that pick the keys for sparse attention."""
+    return [module for name, module in lm.named_modules() if name.endswith(".indexer")]
 
 
 def expert_blocks(module: nn.Module) -> dict[str, nn.Module]:
     """The blocks that route tokens among experts, by name."""
     return {name: block for name, block in module.named_modules() if "experts" in dict(block.named_children())}
+
+
+def stacked_experts(block: nn.Module) -> Any:
+    """The block's experts, beneath any adapters, if they are transformers' stack of matrices. Else None."""
+    return next((part for part in block.get_submodule("experts").modules() if hasattr(part, "is_transposed")), None)

@@ -1,10 +1,11 @@
 """The memory that training takes, worked out part by part from a model's sizes and the engine's config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardtune.configs.train import EngineSettings
 from shardtune.data.examples import RankBatches
+from shardtune.trainers.fast_paths import FastPaths
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,14 @@ class Footprint:
     """The logits of one chunk are all that exist at a time."""
     head_gradient_bytes: int = 0
     """The chunks' gradients are summed in a copy of the head in fp32."""
+    repeated_token_flops: float = 0
+    """For each token that is shared, the arithmetic that is done for it again, by layers that run on whole paths."""
+    paths: FastPaths = field(default_factory=FastPaths)
+    """The paths that all this is worked out for."""
 
     def flops(self, step: RankBatches) -> float:
         in_layers = self.token_flops * step.tokens + self.attention_flops * step.attended
+        in_layers += self.repeated_token_flops * step.shared_tokens
         return self.target_flops * step.supervised + in_layers
 
 

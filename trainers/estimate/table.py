@@ -6,6 +6,7 @@ from typing import Any
 
 from shardtune.configs.devices import GIB
 from shardtune.trainers.estimate.estimate import PRESETS, Estimate
+from shardtune.trainers.fast_paths import FastPaths
 
 _COLUMNS = ("weights", "gradients", "optimizer", "activations", "logits", "peak", "fits", "host", "checkpoint", "sent")
 
@@ -14,6 +15,7 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
     return {
         "parameters": estimate.model.parameters,
         "trained_parameters": estimate.model.trained,
+        "paths": {name: getattr(estimate.model.paths, name) for name in ("trees", "mixers", "why_not")},
         "device": estimate.device.name,
         "estimates": {name: _row(estimate.but(deepspeed=name)) for name in (*PRESETS, estimate.settings.deepspeed)},
         "recommended": estimate.recommended(),
@@ -31,11 +33,20 @@ def lines(estimate: Estimate) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     trained = f", {model.trained:,} of them trained" * (model.trained != model.parameters)
     return [
+        *_paths(model.paths),
         f"Size: {model.parameters:,} parameters{trained}. Computed for {estimate.world_size} x {device.name} of "
         f"{device.memory_gib:.0f} GiB and full micro-batches, in GiB (host: of a node; sent: by a rank in a step):",
         *("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table),
         f"Recommended: {_advice(values['recommended'], estimate.settings.activation_checkpointing)}",
     ]
+
+
+def _paths(paths: FastPaths) -> list[str]:
+    if paths.trees is None:
+        return []
+    if not paths.trees:
+        return [f"Path: padded rows, as {paths.why_not['trees']}"]
+    return ["Path: prefix trees" + f", with convolutions and recurrences on their {paths.mixers}" * bool(paths.mixers)]
 
 
 def _row(estimate: Estimate) -> dict[str, Any]:

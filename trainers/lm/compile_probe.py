@@ -141,7 +141,7 @@ def _results(layer: nn.Module, hidden: Tensor, output: Any) -> dict[str, Tensor]
 def _mark_sizes_that_vary(hidden: Tensor, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     """Left unmarked, a size would be compiled for once as it is, and a second time when it changes."""
     rows, tokens = hidden.shape[:2]
-    for tensor in keywords["tree"].varying() if "tree" in keywords else ():
+    for tensor in (each for name in ("tree", "branches") if name in keywords for each in keywords[name].varying()):
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     for tensor in filter(torch.is_tensor, tree_leaves([hidden, arguments, keywords])):
         for axis, size in enumerate(tensor.shape):

@@ -72,6 +72,7 @@ class Compiler:
         self.recomputed = {layer for layer in self.layers if layer.gradient_checkpointing}
         self.check: Callable[..., Any] | None = None
         """While the probe runs, this function is handed each layer's call."""
+        self.experts = {block: partial(_call, block.forward) for block in self._experts()}
         self.has_warned = False
         self.compiled_layer = torch.compile(self._layer, dynamic=None if varying_shapes else False)
         self.compiled_loss = torch.compile(self._loss)
@@ -80,15 +81,16 @@ class Compiler:
         self.model.head_loss.in_training = partial(self._without_compiling, self.compiled_loss)
         for layer in self.layers:
             vars(layer).update(forward=partial(self._forward, layer), gradient_checkpointing=False)
-        for block in self._experts():
-            block.forward = torch.compiler.disable(partial(_run_experts, block))
+        for block, forward in self.experts.items():
+            block.forward = torch.compiler.disable(forward)
 
     def remove(self) -> None:
         self.model.head_loss.in_training = loss_and_gradient
         for layer in self.layers:
             vars(layer).update(gradient_checkpointing=layer in self.recomputed)
-        for module in (*self.layers, *self._experts()):
-            vars(module).pop("forward", None)
+            del layer.forward
+        for block, forward in self.experts.items():
+            block.forward = forward
 
     @contextmanager
     def probing(self, check: Callable[..., Any]) -> Iterator[None]:
@@ -102,6 +104,7 @@ class Compiler:
     def _forward(self, layer: nn.Module, hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
         if not layer.training:
             return type(layer).forward(layer, hidden, *arguments, **keywords)
+        arguments = tuple(_tracked(hidden, each) for each in arguments)
         if self.check:
             return self.check(layer, hidden, arguments, keywords)
         weights = [weight for weight in layer.parameters() if weight.requires_grad]
@@ -155,5 +158,12 @@ class _HoldGradients(torch.autograd.Function):
         return of_hidden[0], *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _run_experts(block: nn.Module, *arguments: Any, **keywords: Any) -> Any:
-    return type(block).forward(block, *arguments, **keywords)
+def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return forward(*arguments, **keywords)
+
+
+def _tracked(hidden: Tensor, other: Any) -> Any:
+    """An input for each token, such as Gemma 4's to each layer, is to look alike in the probe and in training."""
+    if isinstance(other, Tensor) and other.is_floating_point() and other.shape[:-1] == hidden.shape[:-1]:
+        return other.clone(memory_format=torch.contiguous_format).requires_grad_()
+    return other

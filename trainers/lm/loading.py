@@ -9,8 +9,10 @@ from typing import Any, cast
 import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -19,7 +21,9 @@ from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unse
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import LanguageModelSettings
 from shardtune.data.tokenizer import loading
-from shardtune.trainers.lm import lora
+from shardtune.trainers.distributed.weights import gathered, indexers, towers
+from shardtune.trainers.lm import adapter_folder, lora
+from shardtune.trainers.lm.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +31,34 @@ _DROPOUT = re.compile(r"dropout|pdrop")
 
 
 def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
-    name = lora.base_of(name) or name
-    with loading("model", name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and "AutoModelForCausalLM" not in getattr(
-        config, "auto_map", ()
-    ):
-        raise UserError(f"{name} is a {config.model_type} model, which is not a causal language model.")
+    """For an adapter, the config of its base, with the class that it was trained on."""
+    base = adapter_folder.base_of(name)
+    with loading("model", base or name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
+    if config.is_encoder_decoder or not auto_class(config):
+        raise UserError(f"{base or name} is a {config.model_type} model, which is not a causal language model.")
+    if base and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and adapter_folder.is_for_text_class(name):
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
     return config
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    """What loads the class that the model was published in. For some multimodal ones the causal class is another."""
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if "AutoModelForCausalLM" in getattr(config, "auto_map", ()) and not causal:
+        return AutoModelForCausalLM
+    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not (causal and config.architectures == [causal.__name__]):
+        return AutoModelForMultimodalLM
+    return causal and AutoModelForCausalLM
+
+
 def load_weights(
-    settings: LanguageModelSettings, config: PreTrainedConfig, dtype: torch.dtype, seed: int, recomputes: bool
+    settings: LanguageModelSettings,
+    config: PreTrainedConfig,
+    vocabulary: Vocabulary,
+    dtype: torch.dtype,
+    seed: int,
+    recomputes: bool,
 ) -> PreTrainedModel:
     config = with_dropout(config, dict.fromkeys(dropout_rates(config), settings.dropout))
     caps_attention = getattr(config.get_text_config(), "attn_logit_softcapping", None)
@@ -47,37 +67,61 @@ def load_weights(
         "attn_implementation": "eager" if caps_attention else None,  # SDPA cannot cap
         "trust_remote_code": settings.trust_remote_code,
     }
+    base = adapter_folder.base_of(settings.model)
     if settings.from_scratch:
         lm = _initialised(config, options, seed)
     else:
-        lm = load_pretrained(settings.model, config, options)
+        lm = load_pretrained(base or settings.model, config, options)
     if recomputes:
-        if not lm.supports_gradient_checkpointing:
-            raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
         # transformers renamed this between the versions that we run on.
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
-    if settings.use_lora:
-        lora.add_adapters(lm, settings, seed)
+    _prepare(lm, vocabulary)
+    if base:
+        lora.load_adapter(lm, settings.model, trains=True)
+    elif settings.use_lora:
+        lora.add_adapters(lm, lora.new_config(lm, settings, vocabulary.special_ids), seed)
     return lm
+
+
+def empty_like_trained(
+    settings: LanguageModelSettings, config: PreTrainedConfig, vocabulary: Vocabulary
+) -> PreTrainedModel:
+    """What `load_weights` would give, with no values. It finds the mistakes that that would."""
+    lm = empty_model(config, settings.trust_remote_code)
+    with torch.device("meta"):
+        _prepare(lm, vocabulary)
+        if settings.use_lora and adapter_folder.base_of(settings.model):
+            lora.add_adapters(lm, lora.stored_config(settings.model), seed=0)
+        elif settings.use_lora:
+            lora.add_adapters(lm, lora.new_config(lm, settings, vocabulary.special_ids), seed=0)
+    return lm
+
+
+def _prepare(lm: PreTrainedModel, vocabulary: Vocabulary) -> None:
+    vocabulary.fit(lm)
+    for unused in (*towers(lm), *indexers(lm)):  # no gradient reaches them, and weight decay must not either
+        unused.requires_grad_(False)
 
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """A model with the layers and shapes of the real one, which takes no memory."""
-    with torch.device("meta"):
-        lm = AutoModelForCausalLM.from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+    with loading("model", config.name_or_path), torch.device("meta"):
+        lm = auto_class(config).from_config(deepcopy(config), trust_remote_code=trust_remote_code)
     return cast(PreTrainedModel, lm)
 
 
-def load_pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> PreTrainedModel:
+def load_pretrained(
+    name: str, config: PreTrainedConfig, options: Mapping[str, Any], merges: bool = False
+) -> PreTrainedModel:
     """A model, or an adapter on its base."""
-    if base := lora.base_of(name):
+    if base := adapter_folder.base_of(name):
         lm = load_pretrained(base, config, options)
-        with loading("adapter", name):
-            lora.peft().PeftModel.from_pretrained(lm, name, autocast_adapter_dtype=False)
-        return lm
+        Vocabulary.of(name, config).fit(lm)
+        adapted = lora.load_adapter(lm, name, trains=False)
+        return cast(PreTrainedModel, adapted.merge_and_unload()) if merges else lm
     with loading("weights of", name):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(name, config=config, output_loading_info=True, **options)
+        loaded: Any = auto_class(config).from_pretrained(name, config=config, output_loading_info=True, **options)
     if missing := sorted(loaded[1]["missing_keys"]):
         log.warning("%s lacks %d weights, such as %s. They start at random.", name, len(missing), missing[0])
     return cast(PreTrainedModel, loaded[0])
@@ -85,11 +129,10 @@ def load_pretrained(name: str, config: PreTrainedConfig, options: Mapping[str, A
 
 def _initialised(config: PreTrainedConfig, options: Mapping[str, Any], seed: int) -> PreTrainedModel:
     """The weights that plain transformers draws on the CPU from this seed, under any stage and on any ranks."""
-    import deepspeed  # slow to import, and not needed for a plan
 
     def build() -> PreTrainedModel:
         torch.manual_seed(seed)
-        return cast(PreTrainedModel, AutoModelForCausalLM.from_config(deepcopy(config), **options))
+        return cast(PreTrainedModel, auto_class(config).from_config(deepcopy(config), **options))
 
     lm = build()
     if is_deepspeed_zero3_enabled():
@@ -98,7 +141,7 @@ def _initialised(config: PreTrainedConfig, options: Mapping[str, Any], seed: int
         unset_hf_deepspeed_config()
         whole = build() if torch.distributed.get_rank() == 0 else None
         for name, parameter in lm.named_parameters():
-            with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            with gathered([parameter], changes=True):
                 if whole is not None:
                     parameter.data.copy_(whole.get_parameter(name).data)
     return lm

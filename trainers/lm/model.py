@@ -14,29 +14,40 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from shardtune.trainers.distributed.weights import decoder_layers
+from shardtune.trainers.lm.balance import Balance, routed_blocks
 from shardtune.trainers.lm.loss import HeadLoss
-from shardtune.trainers.lm.objectives import Objective, supervised
+from shardtune.trainers.lm.objectives import Objective, TokenLosses, supervised
+from shardtune.trainers.lm.source import Source
 from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tree
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
+from shardtune.trainers.lm.trees.mixers import Mixers
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, lm: PreTrainedModel, objective: Objective = supervised) -> None:
+    def __init__(self, lm: PreTrainedModel, objective: Objective = supervised, router_loss: float = 0.0) -> None:
         import deepspeed  # slow to import, and not needed for a plan
 
         super().__init__()
         self.lm, self.objective = lm, objective
         self.text_config = lm.config.get_text_config()
-        self.own_attention_name = lm.config._attn_implementation
+        self.own_attention_name = self.text_config._attn_implementation
         self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
         self.last_mlp: LastMlp | None = None
+        self.source: Source | None = None
+        """On the main rank, the files that the weights came from."""
+        self.mixers = Mixers(lm)
+        self.balance = Balance(blocks, router_loss) if (blocks := routed_blocks(lm.get_decoder())) else None
         self.head_loss = HeadLoss.of(self.text_config)
-        self.chunks_logits = isinstance(lm.get_output_embeddings(), nn.Linear)
+        head = lm.get_output_embeddings()
+        self.chunks_logits = isinstance(getattr(head, "original_module", head), nn.Linear)  # peft may have wrapped it
         if self.chunks_logits:
             # Calling the head once per chunk would make ranks with different counts of chunks gather differently.
             # This has ZeRO-3 gather it once, for the whole of this module's forward and backward passes.
-            for parameter in lm.get_output_embeddings().parameters():
+            for parameter in head.parameters():
                 deepspeed.zero.register_external_parameter(self, parameter)
+        if hasattr(embeddings := lm.get_input_embeddings(), "token_adapter"):  # it reads its parts' weights itself
+            for table in (part for part in lm.modules() if isinstance(part, type(embeddings))):
+                deepspeed.utils.set_z3_leaf_module(table, True)
         for layer in decoder_layers(lm):  # ZeRO-3 gathers it whole, as hooks on its parts would break its graph
             deepspeed.utils.set_z3_leaf_module(layer, True)
             layer.register_forward_pre_hook(_track_input, with_kwargs=True)
@@ -48,22 +59,40 @@ class LanguageModel(nn.Module):
         loss_at: Tensor | None = None,
         depth: Tensor | None = None,
         end: Tensor | None = None,
+        token_weights: Tensor | None = None,
         objective: Objective | None = None,
         **for_objective: Tensor,
     ) -> dict[str, Tensor]:
         """The objective's sums for predicting `labels` from the tokens at `loss_at`, or from all.
 
-        With `depth` and `end`, the one row of `ids` is a forest of prefix trees.
+        With `depth` and `end`, the one row of `ids` is a forest of prefix trees. `token_weights` say how much each
+        token counts to the routers; without them, those with a loss count once.
         """
-        targets, objective = slice(None) if loss_at is None else loss_at, objective or self.objective
+        objective = partial(objective or self.objective, **for_objective)
+        if not self.balance or not self.training:
+            return objective(self._token_losses(ids, labels, loss_at, depth, end))
+        if token_weights is None:
+            token_weights = torch.zeros(ids.numel(), device=ids.device)
+            token_weights[slice(None) if loss_at is None else loss_at] = 1
+        with self.balance.watching(token_weights) as routing:
+            losses = self._token_losses(ids, labels, loss_at, depth, end)
+        sums = objective(losses) | routing
+        if (uneven := routing.get("router_loss")) is not None:  # it is trained on, and kept out of the logged loss
+            sums["loss"] = sums["loss"] + self.balance.coefficient * (uneven - uneven.detach())
+        return sums
+
+    def _token_losses(
+        self, ids: Tensor, labels: Tensor, loss_at: Tensor | None, depth: Tensor | None, end: Tensor | None
+    ) -> TokenLosses:
+        targets = slice(None) if loss_at is None else loss_at
         if self.chunks_logits:
             hidden_MH = self.hidden_states(ids, loss_at, depth, end).flatten(0, 1)[targets]
             head = self.lm.get_output_embeddings()
-            losses = partial(self.head_loss, hidden_MH, labels.flatten(), head.weight, head.bias)
-            return objective(losses, **for_objective)
+            bias_V = head.bias if hasattr(head, "bias") else head.original_module.bias
+            return partial(self.head_loss, hidden_MH, labels.flatten(), head.weight, bias_V)
         logits_MV = self.lm(**self._inputs(ids, loss_at, depth, end)).logits.flatten(0, 1)[targets]
         losses_M = F.cross_entropy(logits_MV.float(), labels.flatten(), reduction="none")
-        return objective(lambda weights_M=1: losses_M * weights_M, **for_objective)
+        return lambda weights_M=1: losses_M * weights_M
 
     def hidden_states(
         self, ids: Tensor, loss_at: Tensor | None = None, depth: Tensor | None = None, end: Tensor | None = None
@@ -77,17 +106,20 @@ class LanguageModel(nn.Module):
     ) -> dict[str, object]:
         inputs: dict[str, object] = {"input_ids": ids, "use_cache": False}
         if depth is not None and end is not None:
-            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end)}
+            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end), **self.mixers.inputs(depth)}
         if self.last_mlp:
             self.last_mlp.choose(None if depth is None else loss_at)
         return inputs
 
     def use_trees(self, on: bool) -> None:
-        self.lm.set_attn_implementation(TREE_ATTENTION if on else self.own_attention_name)
+        name, config = TREE_ATTENTION if on else self.own_attention_name, self.lm.config
+        text = [key for key in config.sub_configs if getattr(config, key) is self.text_config]
+        self.lm.set_attn_implementation(dict.fromkeys(text, name) or name)  # towers keep their own
+        self.mixers.use(on)
 
     @contextmanager
     def own_attention(self) -> Iterator[None]:
-        used_trees = self.lm.config._attn_implementation == TREE_ATTENTION
+        used_trees = self.text_config._attn_implementation == TREE_ATTENTION
         self.use_trees(False)
         if self.last_mlp:
             self.last_mlp.choose(None)

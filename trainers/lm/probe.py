@@ -11,36 +11,43 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardtune.configs.errors import UserError
 from shardtune.data.dialogue.batches import padded_rows
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch
 from shardtune.trainers.distributed.deepspeed_private import is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.fast_paths import FastPaths, Kernel
+from shardtune.trainers.fast_paths import FastPaths, Kernel, MixerMethod
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
 from shardtune.trainers.lm.compiling import room_for_graphs
 from shardtune.trainers.lm.loss import scores_of
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
+from shardtune.trainers.lm.trees.branches import Branches
 from shardtune.trainers.lm.trees.flex import FlexTree, shared_memory
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
+from shardtune.trainers.lm.trees.recurrence import ScanCall, band_depth, recorded_scans
 from shardtune.trainers.lm.trees.varlen import VarlenTree
 
 log = logging.getLogger(__name__)
 
 Layer = tuple[tuple[torch.Size, ...], torch.dtype, Rules]
-"""A layer's call of attention: the shapes of query, key and value, their type, and its rules."""
+"""A layer's call of attention: the shapes of query, key, value and any sinks, their type, and its rules."""
 MakeTree = Callable[[Tensor, Tensor], Tree]
 
 _MODEL_PROBE_UNIT = 4
 _KERNEL_PROBE_UNIT = 140  # so that branches cross the kernel's blocks, and a trunk fills one
+_PADDED = "Training on padded batches, without packing or shared prefixes: %s."
 _KERNEL_NAMES = {"flex": "the compiled FlexAttention kernel", "varlen": "variable-length FlashAttention"}
 
 
-def choose_head(model: LanguageModel, ranks: Ranks) -> FastPaths:
-    """Compute logits in chunks if that gives the model's own."""
+def choose_head(model: LanguageModel, paths: FastPaths, ranks: Ranks) -> FastPaths:
+    """Compute logits in chunks if that gives the model's own. A model that cannot be trained is refused."""
+    if reason := obstacle(partial(_check_causal, model, ranks), ranks, gathers=is_partitioned(model)):
+        raise UserError(f"{type(model.lm).__name__} cannot be trained to continue a text: {reason}.")
 
     def check() -> None:
         if not model.chunks_logits:
@@ -52,29 +59,51 @@ def choose_head(model: LanguageModel, ranks: Ranks) -> FastPaths:
     if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
         log.warning("Computing logits for all tokens, which takes more memory: %s.", reason)
     model.chunks_logits = reason is None
-    return FastPaths(chunked_logits=model.chunks_logits).but({"chunked_logits": reason})
+    return _with_mixer_kernels(paths.but({"chunked_logits": reason}, chunked_logits=not reason), model, ranks.device)
 
 
-def choose_tree_attention(
-    model: LanguageModel, batch_size: int, max_length: int, dropout: float, ranks: Ranks
+def _with_mixer_kernels(paths: FastPaths, model: LanguageModel, device: torch.device) -> FastPaths:
+    if not model.mixers.modules:
+        return paths
+    reason = None if wants_kernel(device) else "they need a GPU"
+    if not reason and (missing := model.mixers.missing_kernels()):
+        reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
+        log.warning("Convolutions and recurrences run as plain PyTorch, which is much slower: %s.", reason)
+    return paths.but({"mixer_kernels": reason}, mixer_kernels=not reason)
+
+
+def choose_trees(
+    model: LanguageModel, paths: FastPaths, batch_size: int, max_length: int, dropout: float, ranks: Ranks
 ) -> FastPaths:
-    """Switch the model to the fastest head and tree attention that give its own losses, if there are any."""
-    paths, forest = choose_head(model, ranks), _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
+    """If the plan's `paths` have trees, switch the model to the fastest way on them that gives its own losses."""
+    if not paths.trees:
+        log.warning(_PADDED, paths.why_not["trees"])
+        return paths
+    forest = _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
     expected = _own_losses(model, padded_rows(forest.samples), ranks)
     layers: list[Layer] = []
 
-    def check_dense() -> None:
-        _check_layer_kinds(model)
+    def check_dense(method: MixerMethod | None) -> None:
+        layers.clear()
+        model.mixers.method, model.make_tree = method, partial(_Recording, layers)
         model.use_trees(True)
-        model.make_tree = partial(_Recording, layers)
-        losses = _losses(model, forest.batch(), ranks)
+        with recorded_scans() as scans:
+            losses = _losses(model, forest.batch(), ranks)
         _check_layers(model, layers, max_length)
         compare("the loss on a prefix tree", losses, expected, model.lm.dtype)
+        for scan in scans:
+            check_scan(scan, model.lm.dtype, ranks.device)
 
-    if reason := obstacle(check_dense, ranks, gathers=is_partitioned(model)):
-        log.warning("Training on padded batches, without packing or shared prefixes: %s.", reason)
+    for method in model.mixers.methods():
+        if not (reason := obstacle(partial(check_dense, method), ranks, gathers=is_partitioned(model))):
+            break
+        paths = paths.but({"nodes": reason} if method == "nodes" else {})
+    if reason:
+        log.warning(_PADDED, reason)
         model.use_trees(False)
-        return paths.but({"trees": reason}, trees=False)
+        return paths.but({"trees": reason}, trees=False, mixers=None)
+    if "nodes" in paths.why_not:
+        log.warning("Convolutions and recurrences run on whole paths, which is slower: %s.", paths.why_not["nodes"])
 
     model.make_tree = DenseTree
     reason = _shorten_last_mlp(model, forest, ranks)
@@ -84,7 +113,7 @@ def choose_tree_attention(
         if dropout:
             raise Mismatch("it has no dropout")
         for layer in dict.fromkeys(layers):
-            check_kernel(kernel, trees[kernel], layer, ranks.device)
+            check_kernel(trees[kernel], layer, ranks.device)
 
     windows = {rules.window for *_, rules in layers}
     trees = tree_makers(batch_size * max_length, max_length, windows, ranks.device)
@@ -95,7 +124,7 @@ def choose_tree_attention(
         paths = paths.but({kernel: reason})
     model.make_tree = trees[kernel]
     left = {name: "it needs a GPU" for name in _KERNEL_NAMES if name not in trees}
-    return paths.but(left, trees=True, kernel=kernel)
+    return paths.but(left, kernel=kernel, mixers=method)
 
 
 def _shorten_last_mlp(model: LanguageModel, forest: Forest, ranks: Ranks) -> str | None:
@@ -137,18 +166,18 @@ def wants_kernel(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _check_layer_kinds(model: LanguageModel) -> None:
-    """Rule out what a short probe could miss."""
-    kinds = set(getattr(model.text_config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    if kinds:
-        raise Mismatch(f"the model has {' and '.join(sorted(kinds))} layers, which a tree mask cannot describe")
-    if getattr(model.lm, "_is_stateful", False):
-        raise Mismatch("the model has recurrent layers, which a tree mask cannot describe")
+def _check_causal(model: LanguageModel, ranks: Ranks) -> None:
+    """Padding follows a sample and has no mask, so no token may depend on those after it."""
+    ids = _forest(2 * _MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids
+    start = Sample(ids[: len(ids) // 2], prompt_length=1)
+    alone, followed = padded_rows([start]), padded_rows([start]) | {"ids": ids[None].astype(np.int64)}
+    found, expected = (_own_losses(model, rows, ranks) for rows in (followed, alone))
+    compare("a text's loss with more text after it", found, expected, model.lm.dtype, "its loss alone")
 
 
 def _check_layers(model: LanguageModel, layers: list[Layer], max_length: int) -> None:
     config, rules = model.text_config, [rules for *_, rules in layers]
-    if len(layers) < config.num_hidden_layers:
+    if len(layers) < config.num_hidden_layers and not model.mixers.modules:
         raise Mismatch("not every layer of the model uses transformers' attention interface")
     if unknown := {name for each in rules for name in each.unknown}:
         raise Mismatch(f"the model's attention takes {' and '.join(sorted(unknown))}")
@@ -159,30 +188,50 @@ def _check_layers(model: LanguageModel, layers: list[Layer], max_length: int) ->
 
 
 @room_for_graphs()
-def check_kernel(
-    kernel: Kernel, make_tree: MakeTree, layer: Layer, device: torch.device, dense: MakeTree = DenseTree
-) -> None:
+def check_kernel(make_tree: MakeTree, layer: Layer, device: torch.device, dense: MakeTree = DenseTree) -> None:
     """Compare outputs and gradients with the dense mask's, with no model around: a failure here harms nothing."""
     (shapes, dtype, rules), batch = layer, _forest(_KERNEL_PROBE_UNIT).batch()
-    if kernel == "varlen" and rules.softcap:
-        raise Mismatch("it cannot cap the scores")
     depth, end = (torch.as_tensor(batch[name], device=device) for name in ("depth", "end"))
     generator = torch.Generator(device).manual_seed(0)
-    query, key, value = (
-        torch.randn(1, heads, len(end), size, dtype=dtype, device=device, generator=generator).requires_grad_()
-        for _, heads, _, size in shapes
+    query, key, value, *sinks = (
+        torch.randn(shape, dtype=dtype, device=device, generator=generator).requires_grad_()
+        for shape in [*((1, heads, len(end), size) for _, heads, _, size in shapes[:3]), *shapes[3:]]
     )
 
     def results(tree: Tree) -> Iterator[Tensor]:
         with torch.no_grad():  # evaluation compiles a kernel of its own
-            evaluated = tree.attend(query, key, value, rules)
+            evaluated = tree.attend(query, key, value, rules, *sinks)
         with torch.enable_grad():
-            output = tree.attend(query, key, value, rules)
-            gradients = torch.autograd.grad(output.float().square().sum(), (query, key, value))
+            output = tree.attend(query, key, value, rules, *sinks)
+            gradients = torch.autograd.grad(output.float().square().sum(), (query, key, value, *sinks))
         yield from (evaluated, output.detach(), *gradients)
 
     for found, expected in zip(results(make_tree(depth, end)), results(dense(depth, end)), strict=True):
         compare("its result", found, expected, dtype, "the dense mask's")
+
+
+@torch.enable_grad()
+def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None:
+    """Compare a recurrence in bands with one on whole paths, which hands on no state. Its inputs repeat the call's."""
+    depth = torch.as_tensor(_forest(band_depth(device) // 2 + 1).batch()["depth"], device=device)
+    drawn = torch.arange(len(depth), device=device) % call.nodes
+    inputs: list[Tensor] = []
+
+    def spread(each: Tensor) -> Tensor:
+        each = each / 100 if (each < 0).all() else each  # a log of decay: slowed, so that a lost state would show
+        if each.shape[:2] == (1, call.nodes):
+            inputs.append(each := each[:, drawn].detach().requires_grad_())
+        return each
+
+    arguments, keywords = tree_map_only(Tensor, spread, (call.arguments, call.keywords))
+
+    def results(size: int) -> list[Tensor]:
+        output = tree_leaves(call.run(*arguments, **keywords, branches=Branches(depth, 0, size)))[0]
+        return [output.detach(), *torch.autograd.grad(output.float().square().sum(), inputs)]
+
+    for found, expected in zip(results(band_depth(device)), results(4 * band_depth(device)), strict=True):
+        if expected.any():
+            compare("a recurrence in bands", found, expected, dtype, "that on whole paths")
 
 
 @torch.enable_grad()
@@ -207,9 +256,10 @@ class _Recording(DenseTree):
         super().__init__(depth, end)
         self.layers = layers
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
-        self.layers.append(((query.shape, key.shape, value.shape), query.dtype, rules))
-        return super().attend(query, key, value, rules)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
+        shapes = tuple(each.shape for each in (query, key, value, sinks) if each is not None)
+        self.layers.append((shapes, query.dtype, rules))
+        return super().attend(query, key, value, rules, sinks)
 
 
 def _forest(unit: int, vocabulary: int = 1000) -> Forest:

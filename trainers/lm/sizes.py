@@ -1,80 +1,113 @@
 """A language model's memory and arithmetic, from an empty one that has its shapes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from shardtune.configs.train import TrainSettings
-from shardtune.trainers.distributed.weights import count_parameters, decoder_layers, expert_blocks
+from shardtune.trainers.distributed.weights import count_parameters, decoder_layers, expert_blocks, towers
 from shardtune.trainers.estimate.memory import Footprint, bytes_of
+from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import loss
-from shardtune.trainers.lm.loading import empty_model
-from shardtune.trainers.lm.lora import adapted_layers
+from shardtune.trainers.lm.trees.mixers import mixers_of
 
 _BYTES_PER_LOGIT = 12
 """A logit and its gradient in 16 bits, and the logit and its log-softmax in fp32."""
+_TENSORS_PER_CHANNEL = {"convolution": 7, "recurrence": 10}
+"""What a mixer keeps for the backward pass, for each channel of its convolution."""
+_REPEATS_IN_BANDS = 1.5
 
 
-def footprint_of(config: PreTrainedConfig, settings: TrainSettings) -> Footprint:
-    lm, text = empty_model(config, settings.trust_remote_code), config.get_text_config()
-    parameters = trained = count_parameters(lm)
-    if settings.use_lora:
-        layers = map(lm.get_submodule, adapted_layers(lm, settings.lora_target_modules))
-        trained = sum(settings.lora_rank * sum(layer.get_parameter("weight").shape) for layer in layers)
-        parameters += trained
-    whole = [*decoder_layers(lm), *expert_blocks(lm).values()]
-    size, head, depth = bytes_of(settings.precision), text.vocab_size * text.hidden_size, text.num_hidden_layers
-    layer = _layer_bytes(lm, text, size)
+class _Layer(NamedTuple):
+    kept_bytes: int
+    """What it keeps of a token for the backward pass, when it is not compiled."""
+    query_width: int
+
+
+def footprint_of(lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths) -> Footprint:
+    text, modules = lm.config.get_text_config(), decoder_layers(lm)
+    hidden, size = getattr(text, "hidden_size", 0), bytes_of(settings.precision)
+    head = text.vocab_size * hidden
+    depth = len(modules) or getattr(text, "num_hidden_layers", 1)
+    configs = list(text.per_layer_config) if getattr(text, "is_heterogeneous", False) else [text] * depth
+    layers = [_layer(*each, settings, paths) for each in zip(modules or [lm] * depth, configs, strict=False)]
     passes = 2 if settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
+    trains_head = any(weight.requires_grad for weight in lm.get_output_embeddings().parameters())
+    on_paths = [mixer for layer in modules for mixer in mixers_of(layer)] if paths.mixers == "paths" else []
+    whole = [*modules, *expert_blocks(lm).values()]
     return Footprint(
-        parameters,
-        trained,
+        count_parameters(lm),
+        sum(weight.numel() for weight in lm.parameters() if weight.requires_grad),
         largest_module=max(*map(count_parameters, whole), 0, *(each.numel() for each in lm.parameters())),
-        row_activation_bytes=settings.max_length * depth * layer,
-        row_recomputed_bytes=settings.max_length * (depth * text.hidden_size * size + 2 * layer),
-        target_flops=2 * passes * head,
+        row_activation_bytes=settings.max_length * sum(layer.kept_bytes for layer in layers),
+        row_recomputed_bytes=settings.max_length * (depth * hidden * size + 2 * max(layers).kept_bytes),
+        target_flops=2 * (2 + trains_head) * head,
         token_flops=2 * passes * _active_parameters(lm, text),
-        attention_flops=12 * _attention_widths(text)[0] * depth,
+        attention_flops=12 * sum(layer.query_width for layer in layers),
         row_logit_bytes=settings.max_length * text.vocab_size * _BYTES_PER_LOGIT,
         chunk_logit_bytes=loss.LOGITS_AT_ONCE * _BYTES_PER_LOGIT,
-        head_gradient_bytes=4 * head * (settings.precision != "fp32" and not settings.use_lora),
+        head_gradient_bytes=4 * head * (trains_head and (settings.precision != "fp32" or settings.use_lora)),
+        repeated_token_flops=2 * (passes + 1) * sum(map(count_parameters, on_paths)),
+        paths=paths,
     )
 
 
 def _active_parameters(lm: PreTrainedModel, config: Any) -> float:
     """The parameters that a token is multiplied by, before the head."""
-    active = float(count_parameters(lm.base_model))
-    for name, module in lm.base_model.named_modules():
-        if isinstance(module, nn.Embedding):
-            active -= count_parameters(module)
-        elif name.endswith(".experts") and (experts := _count_experts(module)):
-            active -= count_parameters(module) * (1 - getattr(config, "num_experts_per_tok", experts) / experts)
+    unused = {weight for part in (*towers(lm), lm.get_output_embeddings()) for weight in part.parameters()}
+    unused |= {part.weight for part in lm.modules() if isinstance(part, nn.Embedding)}
+    active = float(sum(weight.numel() for weight in lm.parameters() if weight not in unused))
+    for name, module in lm.named_modules():
+        if name.endswith(".experts") and (experts := _count_experts(module)):
+            active -= count_parameters(module) * (1 - (_chosen_experts(config) or experts) / experts)
     return active
+
+
+def _layer(layer: nn.Module, config: Any, settings: TrainSettings, paths: FastPaths) -> _Layer:
+    hidden, size, mixers = getattr(config, "hidden_size", 0), bytes_of(settings.precision), mixers_of(layer)
+    names = {name.rpartition(".")[2] for name, _ in layer.named_modules()}
+    queries, keys = (0, 0) if mixers and "q_proj" not in names else _attention_widths(config)
+    is_rms = any("RMSNorm" in type(module).__name__ for module in layer.modules())
+    norms = (2 * hidden + (queries + keys) * ("q_norm" in names)) * (4 + size if is_rms else size) + 2 * hidden * size
+    attention = (3 * queries + 2 * keys) * size
+    if queries and not paths.trees and config._attn_implementation == "eager":  # it keeps each query's scores
+        attention += config.num_attention_heads * settings.max_length * (4 + size)
+
+    width = _whole_number(getattr(config, "intermediate_size", None)) or 4 * hidden
+    if (chosen := _chosen_experts(config)) and "experts" in names:
+        width = chosen * ((_whole_number(getattr(config, "moe_intermediate_size", None)) or width) + hidden // 2)
+    tensors = 5 if getattr(config, "activation_function", "") == "gelu_new" else 4
+    mixing = sum(_mixer_values(mixer, paths) for mixer in mixers)
+    return _Layer(int(norms + attention + (tensors * width + mixing) * size), queries)
+
+
+def _mixer_values(mixer: nn.Module, paths: FastPaths) -> float:
+    if paths.mixers == "paths":  # made again in the backward pass
+        return 0
+    channels = sum(part.out_channels for part in mixer.children() if isinstance(part, nn.Conv1d))
+    if not any(name.endswith("A_log") for name, _ in mixer.named_parameters()):
+        return channels * _TENSORS_PER_CHANNEL["convolution"]
+    return channels * _TENSORS_PER_CHANNEL["recurrence"] * (_REPEATS_IN_BANDS if paths.trees else 1)
 
 
 def _attention_widths(config: Any) -> tuple[int, int]:
     """The width of the queries, and that of the keys."""
-    if not (heads := getattr(config, "num_attention_heads", 0)):
+    if not (heads := _whole_number(getattr(config, "num_attention_heads", 0))):
         return 0, 0
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
     return heads * size, (getattr(config, "num_key_value_heads", None) or heads) * size
 
 
-def _layer_bytes(lm: PreTrainedModel, config: Any, size: int) -> int:
-    """What one uncompiled layer keeps of a token for the backward pass, with `size` bytes to a value."""
-    hidden, (queries, keys) = config.hidden_size, _attention_widths(config)
-    normed = 2 * hidden + (queries + keys) * any(name.endswith("q_norm") for name, _ in lm.named_modules())
-    is_rms = any("RMSNorm" in type(module).__name__ for module in lm.modules())
-    norms = normed * (4 + size if is_rms else size) + 2 * hidden * size
-    attention = (3 * queries + 2 * keys) * size
-    width = getattr(config, "intermediate_size", None) or 4 * hidden
-    if chosen := getattr(config, "num_experts_per_tok", 0):
-        width = chosen * ((getattr(config, "moe_intermediate_size", None) or width) + hidden // 2)
-    tensors = 5 if getattr(config, "activation_function", "") == "gelu_new" else 4
-    return int(norms + attention + tensors * width * size)
+def _chosen_experts(config: Any) -> int:
+    return _whole_number(getattr(config, "num_experts_per_tok", None) or getattr(config, "top_k_experts", None))
+
+
+def _whole_number(stated: Any) -> int:
+    """Some configs have a list, with a number for each layer."""
+    return int(max(stated) if isinstance(stated, list) else stated or 0)
 
 
 def _count_experts(experts: nn.Module) -> int:
-    stacked = next(experts.parameters(recurse=False), None)
+    stacked = next((weight for weight in experts.parameters() if weight.ndim == 3), None)
     return len(list(experts.children())) if stacked is None else len(stacked)

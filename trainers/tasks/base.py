@@ -47,6 +47,8 @@ class Task(ABC):
     fingerprint: str
     """Equal for tasks that have the same examples, wherever their files lie."""
     footprint: Footprint
+    expected_paths = FastPaths()
+    """What the probe will find, as far as that can be told without weights."""
 
     def __init__(self, settings: TrainSettings) -> None:
         self.settings = settings
@@ -76,6 +78,10 @@ class Task(ABC):
     def probe(self, model: Any, batch_size: int, ranks: Ranks) -> FastPaths:
         """Switch the model to the fastest paths that give its own results, and say which. Called on all ranks."""
         return FastPaths()
+
+    def end_step(self, model: Any, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
+        """A step's metrics, from the module's sums over all ranks. Called on all ranks."""
+        return {name: total.item() / supervised for name, total in sums.items()}
 
     def metrics(self, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
         """The validation metrics, from the module's sums over all examples."""

@@ -1,8 +1,10 @@
 """The dialogue task: learn a target's replies, with shared context computed once."""
 
 import logging
+import shlex
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from shardtune.configs.text import read_text
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
-from shardtune.data.dialogue.render.prompting import PROMPTING
+from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
 from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
@@ -23,7 +25,9 @@ from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compile_probe import descending
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_tree_attention
+from shardtune.trainers.lm.probe import choose_head, choose_trees
+from shardtune.trainers.lm.trees.support import expected_paths
+from shardtune.trainers.lm.vocabulary import is_untrained_and_frozen
 from shardtune.trainers.tasks.base import DataSummary
 from shardtune.trainers.tasks.language import LanguageTask
 
@@ -42,7 +46,7 @@ class DialogueTask(LanguageTask):
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
         self.tokenizer.chat_template = self._choose_template()
-        self.template = ChatTemplate(self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer, in_data=settings.special_tokens)
         self.stop_ids = [self.template.end_of_turn_id, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
@@ -60,6 +64,17 @@ class DialogueTask(LanguageTask):
         self.val = DialogueExamples(prepared.val, *shape, None, settings.seed) if len(prepared.val) else None
         if self.val is None and settings.val_ratio:
             log.warning("There is no validation: too few usable conversations to hold any out.")
+
+    @cached_property
+    def expected_paths(self) -> FastPaths:  # type: ignore[override]
+        return expected_paths(self.empty_lm, self.settings.max_length, self.settings.packing)
+
+    @classmethod
+    def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
+        """A model that was trained with special tokens in its data goes on so."""
+        path = Path(settings.model) / PROMPTING
+        tokens = Prompting.read(path).special_tokens if path.is_file() and not settings.tokenizer else []
+        return super().defaults(settings) | {"special_tokens": tokens}
 
     def _choose_template(self) -> str:
         """The template that is trained on, and exported, so that inference needs no setting to match it."""
@@ -87,6 +102,8 @@ class DialogueTask(LanguageTask):
             f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > _SAMPLES_TO_MEASURE)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
+        if not layout.trees:
+            lines[-1] = f"Tokens an epoch: {tokens:,}, with nothing shared"
         has_more = counts.derivable_from_messages or counts.derivable >= counts.items
         return DataSummary(facts, [*lines, *self._notes()], {"extractor": "expanded" if has_more else "continuation"})
 
@@ -131,7 +148,14 @@ class DialogueTask(LanguageTask):
                 yield self.preview(split, sample.ids.tolist(), sample.prompt_length)
 
     def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
-        paths = choose_tree_attention(model, batch_size, self.settings.max_length, self.settings.dropout, ranks)
+        settings, paths = self.settings, choose_head(model, self.expected_paths, ranks)
+        paths = choose_trees(model, paths, batch_size, settings.max_length, settings.dropout, ranks)
+        if settings.use_lora and is_untrained_and_frozen(model.lm, self.template.end_of_turn_id):
+            log.warning(
+                "The model was never trained on its end-of-turn token, and LoRA leaves that frozen, so it will never "
+                "learn to stop. Add --special_tokens %s to train that token, or --lora_modules_to_save lm_head.",
+                shlex.quote(self.decode([self.template.end_of_turn_id])),
+            )
         return self.compiled(model, self._probe_batches(batch_size, bool(paths.trees)), paths, ranks)
 
     def _probe_batches(self, rows: int, trees: bool) -> Iterator[Batch]:

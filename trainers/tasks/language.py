@@ -1,6 +1,6 @@
 """What all tasks on a causal language model share: its config, tokenizer, weights and export."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -8,7 +8,7 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
@@ -18,12 +18,15 @@ from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.estimate.memory import Footprint
 from shardtune.trainers.fast_paths import FastPaths
-from shardtune.trainers.lm import export, lora
+from shardtune.trainers.lm import adapter_folder, export, lora
 from shardtune.trainers.lm.compile_probe import compile_model
 from shardtune.trainers.lm.compiling import Compiler
 from shardtune.trainers.lm.loading import load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
+from shardtune.trainers.lm.source import Source
+from shardtune.trainers.lm.vocabulary import Vocabulary
 from shardtune.trainers.tasks.base import Task
 
 _GENERATED_TOKENS = 40
@@ -36,18 +39,30 @@ class LanguageTask(Task):
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
         self.config = load_config(settings.model, settings.trust_remote_code)
-        self.vocab_size: int = self.config.get_text_config().vocab_size
+        self.base = adapter_folder.base_of(settings.model) or settings.model
+        self.vocabulary = Vocabulary.of(settings.model, self.config)
+        if settings.special_tokens:
+            self.vocabulary = self.vocabulary.with_tokens(settings.special_tokens, self.tokenizer)
+            if self.vocabulary.new_ids and (self.base != settings.model or isinstance(settings, EvalSettings)):
+                raise UserError(f"{settings.model} was not trained with all of these --special_tokens. Leave them out.")
+        self.vocab_size = self.vocabulary.size
         if settings.use_lora:
             lora.peft()  # if it is missing, say so before weights load
 
     @cached_property
-    def footprint(self) -> Footprint:  # type: ignore[override]  # lazy, since a preview needs none
-        return footprint_of(self.config, self.settings)
+    def empty_lm(self) -> PreTrainedModel:
+        """This and what follows from it are lazy, since a preview needs none of it."""
+        return trainable_model(self.settings, self.config, self.vocabulary)
+
+    @cached_property
+    def footprint(self) -> Footprint:  # type: ignore[override]
+        return footprint_of(self.empty_lm, self.settings, self.expected_paths)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The tokenizer is loaded when first needed: token shards can be trained on without one."""
-        return load_tokenizer(self.settings.tokenizer or self.settings.model, self.settings.trust_remote_code)
+        own = self.settings.model if any(Path(self.settings.model).glob("tokenizer*")) else self.base
+        return load_tokenizer(self.settings.tokenizer or own, self.settings.trust_remote_code)
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -55,20 +70,32 @@ class LanguageTask(Task):
 
     @classmethod
     def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
-        if lora.base_of(settings.model) and not isinstance(settings, EvalSettings):
-            raise UserError(
-                f"{settings.model} is a LoRA adapter. To train it further, merge it with `export --merge_lora`."
-            )
-        config = load_config(settings.model, settings.trust_remote_code).get_text_config()
+        config = load_config(settings.model, settings.trust_remote_code)
+        if not settings.from_scratch and not isinstance(settings, EvalSettings):
+            refuse_quantised(config)
+        config = config.get_text_config()
         positions = getattr(config, "max_position_embeddings", None) or settings.max_length
         if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
-        for_lora = {"learning_rate": 1e-4} if settings.use_lora else {}
-        return {"max_length": min(settings.max_length, positions), **for_lora}
+        goes_on = adapter_folder.base_of(settings.model) and not isinstance(settings, EvalSettings)
+        for_lora = {"learning_rate": 1e-4} if settings.use_lora or goes_on else {}
+        stored = lora.stored_settings(settings.model, settings) if goes_on else {}
+        return {"max_length": min(settings.max_length, positions), **for_lora, **stored}
 
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
-        seed, recomputes = self.settings.seed, self.settings.activation_checkpointing
-        return LanguageModel(load_weights(self.settings, self.config, dtype, seed, recomputes))
+        settings = self.settings
+        lm = load_weights(
+            settings, self.config, self.vocabulary, dtype, settings.seed, settings.activation_checkpointing
+        )
+        model = LanguageModel(lm, router_loss=settings.router_aux_loss_coef)
+        if torch.distributed.get_rank() == 0 and not settings.from_scratch and not isinstance(settings, EvalSettings):
+            is_own = not settings.tokenizer and not settings.special_tokens and self.base == settings.model
+            model.source = Source.open(self.base, with_tokenizer=is_own)
+        return model
+
+    def end_step(self, model: LanguageModel, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
+        means = super().end_step(model, {name: sums[name] for name in sums if name != "expert_load"}, supervised)
+        return means | (model.balance.end_step(sums["expert_load"]) if model.balance else {})
 
     def compiled(self, model: LanguageModel, batches: Iterable[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:
         """`batches` stand for all that training will meet, the usual shape first, and are the same on all ranks."""
@@ -112,11 +139,16 @@ class LanguageTask(Task):
         return [self.decode([token for token in row if token not in self.stop_ids]) for row in rows]
 
     def describe_model(self, model: LanguageModel, folder: Path) -> None:
-        export.write_configs(model.lm, self.config, self.stop_ids, folder)
-        if self.settings.use_lora:
-            lora.write_adapter_config(model.lm, folder)
+        export.write_configs(model.lm, self.config, self.stop_ids, folder, keeps_dtypes=bool(model.source))
         if self.has_tokenizer:
             self.tokenizer.save_pretrained(folder)
+        if self.settings.use_lora:
+            cast(Any, model.lm).peft_config["default"].save_pretrained(folder)
+            adapter_folder.set_base(folder, self.base)
+        elif model.source:
+            export.describe_tensors(model.lm, model.source, folder)
+        if model.source:
+            export.write_side_files(model.source.side_files, folder)
 
     @classmethod
     def write_weights(cls, settings: TrainSettings, weights: dict[str, Tensor], folder: Path) -> None:

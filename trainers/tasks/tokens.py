@@ -122,7 +122,8 @@ class TokensTask(LanguageTask):
                 yield self.preview(split, ids, prompt_length=1)
 
     def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
-        return self.compiled(model, self._probe_batches(batch_size, ranks), choose_head(model, ranks), ranks)
+        paths = choose_head(model, self.expected_paths, ranks)
+        return self.compiled(model, self._probe_batches(batch_size, ranks), paths, ranks)
 
     def _probe_batches(self, batch_size: int, ranks: Ranks) -> Iterator[Batch]:
         """The shapes of a full step. An epoch's short last one runs as plain code, which is quicker than compiling."""

@@ -33,7 +33,7 @@ def prompt_ids(
     turns = read_turns(Fields({"messages": list(map(dict, messages))}).objects("messages"))
     if turns and turns[0].role == "system":
         who = who._replace(task=turns.pop(0).text)
-    renderer = Renderer(ChatTemplate(tokenizer, prompting.opening_turn), prompting)
+    renderer = Renderer(ChatTemplate(tokenizer, prompting.opening_turn, prompting.special_tokens), prompting)
     prompt = renderer.prompter.prompt(Item(tuple(turns), Turn("assistant", ""), prefix, who))
     ids, _ = renderer.fitted(prompt, prompting.max_length - reply_tokens)
     if not ids:

@@ -16,11 +16,12 @@ _CHANGING_PIECES = 4  # the last message and the generation prompt
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, frame: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, frame: str, in_data: Sequence[str] = ()) -> None:
         """`frame` is a rendered conversation, which shows the tokens that the template puts around turns."""
         self.tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
-        markers = [t for t in added if (t.special or t.content in frame) and not _INSIDE_A_TURN.fullmatch(t.content)]
+        markers = [t for t in added if t.content in frame or (t.special and t.content not in in_data)]
+        markers = [token for token in markers if not _INSIDE_A_TURN.fullmatch(token.content)]
         self.markers = re.compile(_any_of(token.content for token in markers))
 
         # A tokenizer splits text at these tokens before all else, so splitting there first changes no id.

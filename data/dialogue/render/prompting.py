@@ -1,5 +1,6 @@
 """All that decides a prompt besides the chat template. It is stored with the model, for whoever prompts it later."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -41,13 +42,15 @@ class Prompting(Versioned):
     opening_turn: str = OPENING_TURN
     max_length: int
     max_context_turns: int | None = None
+    special_tokens: list[str] = []
+    """Those that the messages may hold. Any other stays text there."""
     persons: list[Persona] = []
 
     @classmethod
-    def of(cls, settings: DialogueDataSettings) -> Self:
+    def of(cls, settings: DialogueDataSettings, special_tokens: Sequence[str] = ()) -> Self:
         style = settings.prompt_style
         source = {"chat": None, "simple": SIMPLE}[style] if style in PROMPT_STYLES else _read_style(style)
-        values = settings.model_dump(include={"max_length", "max_context_turns"})
+        values = settings.model_dump(include={"max_length", "max_context_turns"}) | {"special_tokens": special_tokens}
         kind = style if style in PROMPT_STYLES else "file"
         return cls.model_validate(
             values | {"prompt_style": kind, "style_template": source, "ablation": settings.ablation}

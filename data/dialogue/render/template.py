@@ -45,8 +45,9 @@ _END_OF_THOUGHT = "\n</think>\n\n"
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, opening_turn: str = OPENING_TURN) -> None:
-        self.tokenizer, self.opening_turn = tokenizer, opening_turn
+    def __init__(self, tokenizer: Tokenizer, opening_turn: str = OPENING_TURN, in_data: Sequence[str] = ()) -> None:
+        """`in_data` are special tokens that users' text may hold, and that are meant as tokens there."""
+        self.tokenizer, self.opening_turn, self.in_data = tokenizer, opening_turn, list(in_data)
         self.call_shape: CallShape | None = None
         self.reasoning_key: str | None = None
         self.shield: Callable[[str], str] = str  # until the markers are known
@@ -75,7 +76,7 @@ class ChatTemplate:
         system = [Turn("system", "Hello.")] if self.has_system_role else []
         frame = self._render([*system, _HELLO, Turn("assistant", "Hello."), _HELLO], generation_prompt=True)
         calls = self._attempt([_HELLO, _CALL, _RESULT], _TOOLS) if self.call_shape else ""
-        self.encoder = PromptEncoder(tokenizer, frame + self.closing + calls)
+        self.encoder = PromptEncoder(tokenizer, frame + self.closing + calls, in_data)
         self.shield = self.encoder.shield
 
     def prompt(self, system: str, turns: Sequence[Turn], tools: str = "", prefix: str = "") -> str:

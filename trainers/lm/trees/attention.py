@@ -1,6 +1,7 @@
 """Attention over a forest of prefix trees, in which a node sees itself and its ancestors.
 
-Queries, keys and values are [1, heads, nodes, head size], and the result has the queries' shape.
+Queries, keys and values are [1, heads, nodes, head size], and the result has the queries' shape. A head's sink is the
+score of one more key, whose value is zero.
 """
 
 from collections.abc import Iterable
@@ -35,7 +36,9 @@ class Tree(Protocol):
     A compiled layer traces `attend`. So what the layers' windows need is built beforehand, as tensors.
     """
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor: ...
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None
+    ) -> Tensor: ...
 
     def varying(self) -> list[Tensor]:
         """The tensors that `attend` reads whose lengths differ between micro-batches."""
@@ -57,26 +60,28 @@ class DenseTree:
         self.keys, self.offsets = seen.nonzero()[:, 1], F.pad(seen.sum(1).cumsum(0), (1, 0)).cpu()
         self.masks = {window: self._masks(window) for window in windows}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
         if rules.window not in self.masks:
             self.masks[rules.window] = self._masks(rules.window)
-        if query.is_cpu and not rules.softcap and not rules.dropout and query.shape[-1] == value.shape[-1]:
+        if query.is_cpu and not rules.softcap and not rules.dropout and query.shape[-1] >= (size := value.shape[-1]):
             blocks = (self.keys, self.offsets, self.masks[rules.window])
-            output: Tensor = blockwise.attention(query, key, value, *blocks, self.block, rules.scale)[0]
+            value = F.pad(value, (0, query.shape[-1] - size)) if size < query.shape[-1] else value
+            output: Tensor = blockwise.attention(query, key, value, sinks, *blocks, self.block, rules.scale)[0]
+            output = output[..., :size]
         else:
-            output = self._block_by_block(query, key, value, rules)
+            output = self._block_by_block(query, key, value, rules, sinks)
         return output
 
     def varying(self) -> list[Tensor]:
         return [self.keys, self.offsets, *self.masks.values()]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # the count of blocks is data
-    def _block_by_block(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def _block_by_block(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None) -> Tensor:
         masks = self.masks[rules.window] = self.masks[rules.window].to(query.dtype)  # or each layer would keep a copy
         counts = self.offsets.diff().tolist()
         keys, values = (each.index_select(2, self.keys).split(counts, 2) for each in (key, value))
         blocks = zip(query.split(self.block, 2), keys, values, blockwise.split(masks, counts, self.block), strict=True)
-        return torch.cat([_masked_attention(q, k, v, mask[: q.shape[2]], rules) for q, k, v, mask in blocks], dim=2)
+        return torch.cat([_masked(q, k, v, mask[: q.shape[2]], rules, sinks) for q, k, v, mask in blocks], dim=2)
 
     def _masks(self, window: int | None) -> Tensor:
         """The masks to add to the scores: each block's [queries, keys], flattened, one after another."""
@@ -90,16 +95,20 @@ class DenseTree:
         return torch.where(torch.cat(masks), 0.0, -torch.inf)
 
 
-def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rules: Rules) -> Tensor:
-    if rules.softcap or not query.is_cpu:  # on CUDA, the kernel that takes a mask does not take grouped heads
+def _masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, rules: Rules, sinks: Tensor | None) -> Tensor:
+    needs_scores = bool(rules.softcap) or sinks is not None
+    if needs_scores or not query.is_cpu:  # on CUDA, the kernel that takes a mask does not take grouped heads
         key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
-    if not rules.softcap:
+    if not needs_scores:
         grouped = key.shape[1] != query.shape[1]
         return F.scaled_dot_product_attention(
             query, key, value, mask, rules.dropout, scale=rules.scale, enable_gqa=grouped
         )
     scores = query @ key.mT * (rules.scale or query.shape[-1] ** -0.5)
-    weights = (rules.softcap * torch.tanh(scores / rules.softcap) + mask).softmax(-1, dtype=torch.float32)
+    scores = (rules.softcap * torch.tanh(scores / rules.softcap) if rules.softcap else scores) + mask
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1, dtype=torch.float32)[..., : key.shape[2]]
     return F.dropout(weights.to(value.dtype), rules.dropout) @ value
 
 
@@ -107,12 +116,13 @@ def _tree_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **asked: Any
 ) -> tuple[Tensor, None]:
     """The function that transformers calls in each layer. The model hands `tree` down from its own arguments."""
-    asked["attention_mask"] = attention_mask
-    unknown = tuple(name for name in ("attention_mask", "position_bias", "s_aux") if asked.get(name) is not None)
+    if asked.get("indices") is None:  # else the mask is of an indexer's choice, which is every key: see mixers.py
+        asked["attention_mask"] = attention_mask
+    unknown = tuple(name for name in ("attention_mask", "position_bias") if asked.get(name) is not None)
     rules = Rules(
         asked.get("scaling"), asked.get("sliding_window"), asked.get("softcap"), asked.get("dropout", 0), unknown
     )
-    return asked["tree"].attend(query, key, value, rules).transpose(1, 2).contiguous(), None
+    return asked["tree"].attend(query, key, value, rules, asked.get("s_aux")).transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

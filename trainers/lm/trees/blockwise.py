@@ -40,17 +40,21 @@ def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    sinks: Tensor | None,
     keys: Tensor,
     offsets: Tensor,
     masks: Tensor,
     block: int,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log-sum-exp of each query's scores."""
+    """The output, and the log-sum-exp of each query's scores. With the sink in it, the backward kernel is right."""
     output, log_sum = _outputs(query)
     for at, seen, mask in _blocks(keys, offsets, masks, block, query.shape[2]):
         heads = query[:, :, at], _take(key, seen), _take(value, seen)
         output[:, :, at], log_sum[:, :, at] = _forward(*heads, attn_mask=mask, scale=scale)
+    if sinks is not None:
+        output *= (log_sum - sinks[:, None]).sigmoid()[..., None]
+        log_sum.copy_(torch.logaddexp(log_sum, sinks[:, None].float()))
     return output, log_sum
 
 
@@ -80,12 +84,16 @@ def _gradient_shapes(of_output: Tensor, saved: list[Tensor], *others: object) ->
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.block, ctx.scale = inputs
-    ctx.save_for_backward(*tensors, *output)
+    query, key, value, sinks, *blocks, ctx.block, ctx.scale = inputs
+    ctx.save_for_backward(sinks, query, key, value, *blocks, *output)
 
 
 def _differentiate(ctx: Any, of_output: Tensor, of_log_sum: Tensor) -> tuple[Tensor | None, ...]:
-    return *_gradients(of_output, list(ctx.saved_tensors), ctx.block, ctx.scale), *[None] * 5
+    sinks, *saved = ctx.saved_tensors
+    of_sinks, (output, log_sum) = None, saved[-2:]
+    if sinks is not None:
+        of_sinks = -((sinks[:, None] - log_sum).exp() * (of_output * output).sum(-1)).sum((0, 2)).to(sinks.dtype)
+    return *_gradients(of_output, saved, ctx.block, ctx.scale), of_sinks, *[None] * 5
 
 
 attention.register_fake(_outputs)

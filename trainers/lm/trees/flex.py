@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from shardtune.trainers.lm.trees.attention import Rules
 
@@ -36,17 +36,19 @@ class FlexTree:
         self.end = torch.cat([end, torch.arange(nodes, self.length, device=end.device) + 1]).int()
         self.masks = {window: self._block_mask(window) for window in windows}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
         if rules.window not in self.masks:
             self.masks[rules.window] = self._block_mask(rules.window)
         nodes = query.shape[2]
         query, key, value = (F.pad(each, (0, 0, 0, self.length - nodes)).contiguous() for each in (query, key, value))
-        arguments = self.masks[rules.window], rules.scale, rules.softcap, tiling(query, self.shared_bytes)
-        if torch.compiler.is_compiling():  # as a part of its layer's graph
-            return kernel(query, key, value, *arguments)[:, :, :nodes]
-        if query.requires_grad or key.requires_grad or value.requires_grad:  # one graph, whichever LoRA leaves frozen
-            query, key, value = query.requires_grad_(), key.requires_grad_(), value.requires_grad_()
-        return compiled_kernel()(query, key, value, *arguments)[:, :, :nodes]
+        is_in_graph = torch.compiler.is_compiling()  # as a part of its layer's
+        if not is_in_graph and any(each.requires_grad for each in (query, key, value)):
+            query, key, value = (each.requires_grad_() for each in (query, key, value))  # one graph, also under LoRA
+        arguments = self.masks[rules.window], rules, sinks is not None, tiling(query, self.shared_bytes)
+        output, log_sum = (kernel if is_in_graph else compiled_kernel())(query, key, value, *arguments)
+        if sinks is None or log_sum is None:
+            return output[:, :, :nodes]
+        return output[:, :, :nodes] * (log_sum[:, :, :nodes] - sinks[:, None]).sigmoid()[..., None].to(output.dtype)
 
     def varying(self) -> list[Tensor]:
         return []
@@ -86,12 +88,14 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 def tiling(query: Tensor, shared_bytes: int) -> dict[str, int]:
     """Smaller tiles where torch's own would not fit in shared memory.
 
-    It chooses them for an A100 or a newer data-centre card, and for a head size that is a power of two.
+    It chooses them for an A100 or a newer data-centre card, and for a head size that is a power of two up to 256.
     """
     size = query.shape[-1]
     padded = next(power for power in (16, 32, 64, 128, 256, 512, 1024) if power >= size)
     row_bytes = padded * query.element_size()
-    is_tight = row_bytes >= 256 if shared_bytes < _A100_SHARED_BYTES else row_bytes >= 512 and size != padded
+    is_tight = (
+        row_bytes >= 256 if shared_bytes < _A100_SHARED_BYTES else size > 256 or (row_bytes >= 512 and size != padded)
+    )
     if not is_tight:
         return {}
     rows = max(16, _TILE_BYTES // row_bytes)
@@ -107,19 +111,23 @@ def shared_memory(device: torch.device) -> int:
 
 
 def kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float | None, softcap: float | None, options: Any
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, rules: Rules, wants_log_sum: bool, options: Any
+) -> tuple[Tensor, Tensor | None]:
+    """The output, and if wanted the log-sum-exp of each query's scores."""
+    softcap, aux = rules.softcap, AuxRequest(lse=wants_log_sum)
+
     def capped(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap
         return softcap * torch.tanh(score / softcap)
 
     score_mod = capped if softcap else None
-    output = flex_attention(query, key, value, score_mod, mask, scale, enable_gqa=True, kernel_options=options)
-    assert isinstance(output, Tensor)
-    return output
+    output, others = flex_attention(
+        query, key, value, score_mod, mask, rules.scale, enable_gqa=True, kernel_options=options, return_aux=aux
+    )
+    return output, others.lse
 
 
 @cache
-def compiled_kernel() -> Callable[..., Tensor]:
+def compiled_kernel() -> Callable[..., tuple[Tensor, Tensor | None]]:
     """The kernel for evaluation, and for layers that are not compiled. A graph break is an error."""
     return torch.compile(kernel, fullgraph=True, dynamic=False)

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
+from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.trees.attention import Rules
 
 _GROUPED_HEADS: dict[str, Any] = (
@@ -28,8 +29,10 @@ class VarlenTree:
         self.keys, self.max_length = on_path.nonzero()[:, 1], max_length
         self.query_offsets, self.key_offsets = (F.pad(each, (1, 0)).int() for each in (stops, on_path.sum(1).cumsum(0)))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
         """The gathered keys and values are many times the nodes' own, so they are made again in the backward pass."""
+        if rules.softcap or sinks is not None:
+            raise Mismatch("it cannot cap the scores" if rules.softcap else "it has no sinks")
         output: Tensor = checkpoint(
             self._attend, query, key, value, rules, use_reentrant=False, preserve_rng_state=False
         )

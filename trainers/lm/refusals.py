@@ -1,0 +1,47 @@
+"""What can be seen to be untrainable in a model before its weights load."""
+
+import shlex
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.trainers.lm.balance import routed_blocks, router_of
+from shardtune.trainers.lm.loading import empty_like_trained
+from shardtune.trainers.lm.vocabulary import Vocabulary
+
+DEQUANTISED = ("fp8", "mxfp4")
+"""The methods that `export` turns to bf16."""
+
+
+def quantisation_of(config: PreTrainedConfig) -> str | None:
+    stated = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
+    return str(stated.get("quant_method", "an unknown method")) if stated else None
+
+
+def refuse_quantised(config: PreTrainedConfig) -> None:
+    """transformers could dequantise as it loads, but only with the whole model in the host memory of every rank."""
+    if not (method := quantisation_of(config)):
+        return
+    mend = "Train its original in 16 bits."
+    if method in DEQUANTISED:
+        command = f"shardtune export --model {shlex.quote(config.name_or_path)} --output_dir BF16"
+        method, mend = (
+            method.upper(),
+            f"Turn them to bf16 once, which needs no GPU, and train that folder:\n  {command}",
+        )
+    raise UserError(f"{config.name_or_path} has quantised weights ({method}), which cannot be trained. {mend}")
+
+
+def trainable_model(settings: TrainSettings, config: PreTrainedConfig, vocabulary: Vocabulary) -> PreTrainedModel:
+    """An empty model as it would be trained."""
+    lm = empty_like_trained(settings, config, vocabulary)
+    if lm.get_output_embeddings() is None:
+        raise UserError(f"{type(lm).__name__} has no head that predicts tokens.")
+    if settings.activation_checkpointing and not lm.supports_gradient_checkpointing:
+        raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
+    if settings.router_aux_loss_coef and not [router_of(block) for block in routed_blocks(lm.get_decoder())]:
+        raise UserError(f"--router_aux_loss_coef needs transformers' own experts, and {type(lm).__name__} has none.")
+    return lm

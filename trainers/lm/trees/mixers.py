@@ -1,0 +1,105 @@
+"""The parts of a model's layers that mix tokens without plain attention, and how each runs on a forest."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+from shardtune.trainers.distributed.weights import decoder_layers, indexers
+from shardtune.trainers.fast_paths import MixerMethod
+from shardtune.trainers.lm.trees import recurrence
+from shardtune.trainers.lm.trees.branches import Branches
+
+_DISTRIBUTIONS = {"causal_conv1d": "causal-conv1d", "fla": "flash-linear-attention", "mamba_ssm": "mamba-ssm"}
+
+
+def mixers_of(root: nn.Module) -> list[nn.Module]:
+    """The modules with a convolution over tokens, which nearly every recurrence has too, or a decay of their own."""
+    return [
+        module
+        for module in root.modules()
+        if any(isinstance(child, nn.Conv1d) for child in module.children()) or "slope_rate" in module._buffers
+    ]
+
+
+class Mixers:
+    def __init__(self, lm: PreTrainedModel) -> None:
+        layers = decoder_layers(lm)
+        self.modules = list(dict.fromkeys(mixer for layer in layers for mixer in mixers_of(layer)))
+        self.indexers = indexers(lm)
+        self.files: set[ModuleType] = {sys.modules[type(mixer).__module__] for mixer in self.modules}
+        convolutions = [part for mixer in self.modules for part in mixer.children() if isinstance(part, nn.Conv1d)]
+        self.reach = max(((each.kernel_size[0] - 1) * each.dilation[0] for each in convolutions), default=0)
+        self.method: MixerMethod | None = None
+        self.branches: Branches | None = None
+        """The micro-batch's. They stay, as activation checkpointing runs the layers again."""
+
+    def methods(self) -> list[MixerMethod | None]:
+        """The ways that may work, fastest first."""
+        if not self.modules:
+            return [None]
+        have_functions = all(
+            hasattr(file, recurrence.CONVOLUTION) and not hasattr(file, recurrence.STATELESS_SCAN)
+            for file in self.files
+        )
+        pass_keywords = all("kwargs" in inspect.signature(type(mixer).forward).parameters for mixer in self.modules)
+        return ["nodes", "paths"] if have_functions and pass_keywords else ["paths"]
+
+    def missing_kernels(self) -> list[str]:
+        """The packages that would make these layers faster on a GPU."""
+        packages = {recurrence.CONVOLUTION: "causal_conv1d", recurrence.STATELESS_SCAN: "mamba_ssm"}
+        packages |= {name: scan.package for name, scan in recurrence.SCANS.items()}
+        wanted = {package for name, package in packages.items() for file in self.files if hasattr(file, name)}
+        return sorted(_DISTRIBUTIONS[package] for package in wanted if not find_spec(package))
+
+    def use(self, on_trees: bool) -> None:
+        for module in (*self.modules, *self.indexers):
+            vars(module).pop("forward", None)
+        for file in self.files if on_trees and self.method == "nodes" else ():
+            recurrence.wrap_functions(file)
+        for mixer in self.modules if on_trees and self.method == "paths" else ():
+            mixer.forward = torch.compiler.disable(partial(self._on_paths, partial(type(mixer).forward, mixer)))
+        for indexer in self.indexers if on_trees else ():
+            indexer.forward = _pick_nothing
+
+    def inputs(self, depth: Tensor) -> dict[str, Branches]:
+        """What the model is to hand down to its layers for this forest."""
+        if not self.method:
+            return {}
+        self.branches = Branches(depth, self.reach, recurrence.band_depth(depth.device))
+        return {"branches": self.branches} if self.method == "nodes" else {}
+
+    def _on_paths(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Paths have many times the forest's tokens, so their activations are made again in the backward pass."""
+        assert self.branches
+        nodes = len(self.branches.nodes)
+
+        def run(rows: Tensor, places: Tensor) -> Any:
+            def along_paths(each: Tensor) -> Tensor:
+                return each[0][rows] if each.shape[:2] == (1, nodes) else each
+
+            def by_node(each: Tensor) -> Tensor:
+                return each.flatten(0, 1)[places][None] if each.shape[:2] == rows.shape else each
+
+            placed, named = tree_map_only(Tensor, along_paths, (arguments, keywords))
+            return tree_map_only(Tensor, by_node, forward(*placed, **named))
+
+        def joined(*parts: Any) -> Any:
+            is_by_node = isinstance(parts[0], Tensor) and sum(part.shape[1] for part in parts) == nodes
+            return torch.cat(parts, dim=1) if is_by_node else None
+
+        return tree_map(joined, *(checkpoint(run, *group, use_reentrant=False) for group in self.branches.paths()))
+
+
+def _pick_nothing(hidden_states: Tensor, *others: Any, **keywords: Any) -> Tensor:
+    """An indexer picks the keys that a query attends to. In samples within its budget it would pick them all."""
+    return hidden_states.new_zeros(*hidden_states.shape[:2], 1, dtype=torch.int32)

@@ -1,0 +1,76 @@
+"""Special tokens that a run adds to a tokenizer, and their rows in the model's embeddings and head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from shardtune.data.tokenizer import Tokenizer
+from shardtune.trainers.distributed.deepspeed_private import full_shape
+from shardtune.trainers.distributed.weights import gathered
+from shardtune.trainers.lm import adapter_folder
+
+_UNTRAINED_DISTANCE = 0.06
+"""As a share of the median row's length. In SmolLM2-135M, <|im_end|> is 0.015 from another row, and 0.14 once tuned."""
+_ROWS_AT_ONCE = 8192
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    """The rows that the embeddings need."""
+    new_ids: range = range(0)
+    """The rows that mean nothing yet. Many models have spare ones, and so need no more."""
+    special_ids: tuple[int, ...] = ()
+    """The rows that are trained even under LoRA."""
+
+    @classmethod
+    def of(cls, model: str, config: PreTrainedConfig) -> Self:
+        """That of a model, or of an adapter, which may have more tokens than its base."""
+        own = config.get_text_config().vocab_size
+        size = max(own, adapter_folder.rows_needed(model) if adapter_folder.base_of(model) else 0)
+        return cls(size, range(own, size))
+
+    def with_tokens(self, tokens: Sequence[str], tokenizer: Tokenizer) -> Self:
+        """This adds `tokens` to the tokenizer too."""
+        known = len(tokenizer)
+        tokenizer.add_special_tokens({"extra_special_tokens": list(tokens)}, replace_extra_special_tokens=False)
+        ids = tuple(sorted({tokenizer.added_tokens_encoder[token] for token in tokens}))
+        return type(self)(max(self.size, ids[-1] + 1), range(min(known, self.size), ids[-1] + 1), ids)
+
+    def fit(self, lm: PreTrainedModel) -> None:
+        """New rows start at the mean of the others, which is the same on any ranks and hardly moves a prediction."""
+        if self.size > lm.config.get_text_config().vocab_size:
+            lm.resize_token_embeddings(self.size, mean_resizing=False)
+        if not self.new_ids:
+            return
+        first, stop = self.new_ids.start, self.new_ids.stop
+        for weight in dict.fromkeys(weight for table in tables(lm).values() for weight in table.parameters()):
+            with torch.no_grad(), gathered([weight], changes=True):
+                weight[first:stop] = weight[:first].mean(0, dtype=torch.float32)
+
+
+def tables(lm: PreTrainedModel) -> dict[str, nn.Module]:
+    """The modules that have a row for each token, by name. Gemma's inputs to each layer are among them."""
+    head, rows = lm.get_output_embeddings(), full_shape(lm.get_input_embeddings().get_parameter("weight"))[0]
+    inputs = {part for part in lm.get_decoder().modules() if isinstance(part, nn.Embedding)}
+    found = {head, *(part for part in inputs if full_shape(part.weight)[0] == rows)}
+    return {name: module for name, module in lm.named_modules() if module in found}
+
+
+def is_untrained_and_frozen(lm: Any, token: int) -> bool:
+    """Pre-training leaves the head's rows for tokens that it never saw all alike, or at zero. Call it on all ranks."""
+    head = lm.get_output_embeddings()
+    trained_rows = head.token_adapter.token_indices["default"] if hasattr(head, "token_adapter") else None
+    if token in trained_rows if trained_rows else head.weight.requires_grad:
+        return False
+    with gathered(head.parameters()):
+        weight: Tensor = head.weight.detach()
+        row, chunks = weight[token].float(), weight.split(_ROWS_AT_ONCE)
+        lengths = torch.cat([chunk.float().norm(dim=1) for chunk in chunks])
+        distances = torch.cat([(chunk.float() - row).norm(dim=1) for chunk in chunks])
+        distances[token] = min(row.norm(), (row - weight.mean(0, dtype=torch.float32)).norm())
+    return bool(distances.min() < _UNTRAINED_DISTANCE * lengths.median())
