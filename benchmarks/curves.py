@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import print_table
-from benchmarks.peers.inputs import PERSONA_CHAT, as_argv, write_qwen3
+from benchmarks.peers.inputs import PERSONA_CHAT, as_argv, write_chat_model
 
 UNITS = ("conversation", "sample")
 PACE_STEPS = 6
@@ -76,7 +76,7 @@ def shuffle(arguments):
 
 def bf16(arguments):
     if not (model := arguments.folder / "tiny").exists():
-        write_qwen3(model, TINY, "fp32")
+        write_chat_model(model, TINY, "fp32")
     flags = {"model": model, "data": PERSONA_CHAT / "users_short.json", "extractor": "expanded", "val_ratio": 0.05}
     flags |= {"enable_thinking": "false", "total_batch_size": 16, "learning_rate": 3e-3, "max_steps": 200}
     plain = {"precision": "fp32", "share_prefixes": "false", "compile": "false"}

@@ -74,4 +74,4 @@ def _export_checkpoint(checkpoint: Checkpoint, asked: ExportSettings) -> str:
 
 
 def _located(model: str) -> str:
-    return ModelSettings(model=model).model
+    return ModelSettings.parse({"model": model}).model

@@ -36,7 +36,7 @@ class Inputs:
     tokenizer: str = TOKENIZER
 
     def model(self, job):
-        return self.folder / ("gpt2" if job.data == "tokens" else "qwen3")
+        return self.folder / ("gpt2" if job.data == "tokens" else job.family)
 
     def data(self, job):
         return self.folder / f"{job.data}-{job.size}.{'bin' if job.data == 'tokens' else 'jsonl'}"
@@ -73,7 +73,8 @@ class Inputs:
                 if job.data == "tokens":
                     write_gpt2(folder, scale.gpt2, scale.precision)
                 else:
-                    write_qwen3(folder, scale.qwen3, scale.precision, self.corpus, self.tokenizer)
+                    shape = scale.families.get(job.family, scale.qwen3)
+                    write_chat_model(folder, shape, scale.precision, self.corpus, self.tokenizer, job.family)
         if job.data == "agent":
             lines = [text for text in _texts(json.loads((self.corpus / "users.json").read_text())) if " " in text]
             traces = agent_traces(lines, -(-job.size // SAMPLES_A_TRACE))
@@ -120,8 +121,8 @@ def _whole(path):
     partial.replace(path)
 
 
-def write_qwen3(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TOKENIZER):
-    from transformers import AutoTokenizer, Qwen3Config
+def write_chat_model(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TOKENIZER, family="qwen3"):
+    from transformers import AutoConfig, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
     if len(tokenizer) > shape["vocab_size"]:
@@ -132,7 +133,7 @@ def write_qwen3(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TO
     tokenizer.chat_template = stock_template().read_text()
     tokenizer.save_pretrained(folder)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
-    _write_random(Qwen3Config(**shape, **ids, tie_word_embeddings=True), folder, precision)
+    _write_random(AutoConfig.for_model(family, **shape, **ids, tie_word_embeddings=True), folder, precision)
 
 
 def write_gpt2(folder, shape, precision):

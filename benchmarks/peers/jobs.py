@@ -28,6 +28,8 @@ class Job:
     label: str = ""
     settings: dict[str, Any] = field(default_factory=dict)
     per_conversation: bool = False
+    family: str = "qwen3"
+    """The type of the model, for dialogues."""
 
     @property
     def key(self):
@@ -80,6 +82,8 @@ class Scale:
     name: str
     precision: str
     qwen3: dict[str, int]
+    families: dict[str, dict[str, Any]]
+    """The shapes of the models whose trees are held against their own padded rows."""
     gpt2: dict[str, int]
     samples: dict[str, int]
     totals: tuple[int, ...]
@@ -90,6 +94,7 @@ class Scale:
     timed_steps_if_shared: int
     """Steps that share context are several times shorter, so more of them are timed."""
     dialogue_batch_sizes: tuple[int, ...]
+    padded_batch_sizes: tuple[int, ...]
     token_batch_sizes: tuple[int, ...]
     trl: dict[str, dict[str, Any]]
     """Each side's likeliest setting comes first."""
@@ -110,13 +115,37 @@ def _flash(version, **model):
     return {"padding_free": True, "model_init_kwargs": {"attn_implementation": f"flash_attention_{version}", **model}}
 
 
+def _shape(width, mlp, heads, key_heads, vocabulary, kinds, **more):
+    shape = {"hidden_size": width, "intermediate_size": mlp, "vocab_size": vocabulary}
+    shape |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
+    return shape | {"num_hidden_layers": len(kinds), "layer_types": kinds} | more
+
+
+def _delta_rule(heads, size):
+    return {
+        f"linear_{name}": value
+        for part in ("key", "value")
+        for name, value in ((f"num_{part}_heads", heads), (f"{part}_head_dim", size))
+    }
+
+
 _LIGER = {"use_liger_kernel": True}
+_FAMILIES = {"qwen3_5_text": ("Qwen3.5", 3), "gpt_oss": ("gpt-oss", 4), "lfm2": ("LFM2", 4)}
+"""Each one's name, and its target."""
+_QWEN3_5 = [*["linear_attention"] * 3, "full_attention"]
+_GPT_OSS = ["sliding_attention", "full_attention"]
+_LFM2 = ["conv", "conv", "full_attention"]
 
 GPU = Scale(
     name="gpu",
     precision="bf16",
     qwen3={"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "vocab_size": 151_936}
     | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},
+    families={  # Qwen3.5-2B, two of gpt-oss-20b's 24 layers, and about LFM2-1.2B
+        "qwen3_5_text": _shape(2048, 6144, 8, 2, 248_320, _QWEN3_5 * 6, head_dim=256, **_delta_rule(16, 128)),
+        "gpt_oss": _shape(2880, 2880, 64, 8, 201_088, _GPT_OSS, head_dim=64, num_local_experts=32),
+        "lfm2": _shape(2048, 12_288, 32, 8, 65_536, _LFM2 * 5),
+    },
     gpt2={"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257},
     samples={"expanded": 4096, "history": 4096, "agent": 1536, "continuation": 997, "short": 3584},
     totals=(512, 64),
@@ -125,6 +154,7 @@ GPU = Scale(
     timed_steps=6,
     timed_steps_if_shared=24,
     dialogue_batch_sizes=(4, 8),
+    padded_batch_sizes=(16, 32),
     token_batch_sizes=(64, 32, 16),
     trl={
         "packed 4 x 2048, SDPA, Liger": _packed(4, 2048, **_LIGER),
@@ -146,6 +176,11 @@ CPU = Scale(
     precision="fp32",
     qwen3={"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "vocab_size": 4096}
     | {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 64},
+    families={
+        "qwen3_5_text": _shape(256, 768, 4, 1, 4096, _QWEN3_5, head_dim=64, **_delta_rule(4, 64)),
+        "gpt_oss": _shape(256, 256, 6, 1, 4096, _GPT_OSS * 2, head_dim=64, num_local_experts=16),
+        "lfm2": _shape(256, 1536, 4, 1, 4096, _LFM2 * 2),
+    },
     gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
     samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192},
     totals=(64,),
@@ -154,6 +189,7 @@ CPU = Scale(
     timed_steps=1,
     timed_steps_if_shared=9,
     dialogue_batch_sizes=(4, 1),
+    padded_batch_sizes=(4, 8),
     token_batch_sizes=(4, 16),
     trl={
         "4 of like length": _by_length(4),
@@ -180,6 +216,7 @@ def rows_of(scale):
         *rows,
         Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the compiled loop", ours, plain, scale.targets.get("tokens")),
         Row("zero3", f"{headline.work}, ZeRO-3", "our own ZeRO-2", staged, headline.ours, scale.targets.get("zero3")),
+        *_family_rows(scale, headline),
     ]
 
 
@@ -222,6 +259,21 @@ def _dialogue_rows(scale, total):
         if data == "expanded" and scale.name == "cpu":
             plain = [replace(alone, trainer="one_by_one", label="eager")]
             yield Row("plain", work, "plain PyTorch, each sample alone", ours, plain)
+
+
+def _family_rows(scale, headline):
+    for family in scale.families:
+        name, target = _FAMILIES[family]
+        trees = replace(headline.ours[0], family=family)
+        rows = replace(trees, timed_steps=scale.timed_steps)
+        padded = [
+            replace(job, label=f"{job.label}, padded", settings=job.settings | {"packing": "false"})
+            for job in _shardtune(rows, scale.padded_batch_sizes, scale)
+        ]
+        ours = _shardtune(trees, sorted(scale.dialogue_batch_sizes), scale)
+        yield Row(
+            family.removesuffix("_text"), f"{headline.work}, {name}", "our own padded rows", ours, padded, target, True
+        )
 
 
 def _shardtune(job, batch_sizes, scale):

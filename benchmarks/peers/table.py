@@ -114,7 +114,8 @@ def every_run(rows, results):
             seconds = (result.first_step_seconds, result.warm_up_seconds)
             figures = [_speed(result), *(f"{each:.0f}" for each in seconds), f"{result.peak_gib:.1f}"]
         trainer = job.trainer + ", per conversation" * job.per_conversation
-        lines.append([job.data, f"{result.per_step or job.total:,.0f} {job.unit}", trainer, job.label, *figures])
+        data = job.data + f", {job.family}" * (job.family != "qwen3")
+        lines.append([data, f"{result.per_step or job.total:,.0f} {job.unit}", trainer, job.label, *figures])
     return header, lines
 
 

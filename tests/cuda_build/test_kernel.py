@@ -21,7 +21,7 @@ def compile_for(monkeypatch, card, backend):
 
 
 @pytest.mark.skipif(is_interpreted, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize("size", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize("size", [64, 96, 128, 192, 256, 512])
 @pytest.mark.parametrize("card", cards.SHARED_BYTES)
 def test_it_compiles_and_fits_in_shared_memory(monkeypatch, card, size):
     """With a window and a cap, which take the most."""
@@ -37,15 +37,17 @@ def test_it_compiles_and_fits_in_shared_memory(monkeypatch, card, size):
 @pytest.mark.skipif(not is_interpreted, reason="needs TRITON_INTERPRET=1")
 @pytest.mark.parametrize(("card", "size", "rules"), [(90, 16, Rules(0.25)), (89, 64, Rules(0.25, window=280))], ids=str)
 def test_interpreted_it_gives_the_output_and_gradients_of_a_whole_mask(monkeypatch, card, size, rules):
+    """With the window come sinks, as in gpt-oss."""
     compile_for(monkeypatch, card, cards.interpreting())
     depth, end = forest_with_a_long_trunk()
     tree = flex.FlexTree(depth, end, len(end), [rules.window], cards.SHARED_BYTES[card])
     assert tree.masks[rules.window].full_kv_num_blocks.any()
     torch.manual_seed(0)
     heads = [torch.randn(1, len(end), count, size).transpose(1, 2).requires_grad_() for count in (2, 1, 1)]
+    sinks = [torch.tensor([1.0, 5.0], requires_grad=True)] * bool(rules.window)
 
     def results(output):
-        return output, *torch.autograd.grad(output.square().sum(), heads)
+        return output, *torch.autograd.grad(output.square().sum(), heads + sinks)
 
-    expected = results(by_definition(depth, end, *heads, rules))
-    torch.testing.assert_close(results(tree.attend(*heads, rules)), expected, atol=1e-4, rtol=1e-4)
+    expected = results(by_definition(depth, end, *heads, rules, *sinks))
+    torch.testing.assert_close(results(tree.attend(*heads, rules, *sinks)), expected, atol=1e-4, rtol=1e-4)

@@ -25,13 +25,14 @@ def visible(depth, end, window):
     return (nodes <= nodes[:, None]) & (nodes[:, None] < end) & (depth[:, None] - depth < (window or 10**6))
 
 
-def by_definition(depth, end, query, key, value, rules):
+def by_definition(depth, end, query, key, value, rules, sinks=None):
     scores = query @ key.repeat_interleave(2, 1).mT * (rules.scale or 0.25)
     if rules.softcap:
         scores = rules.softcap * (scores / rules.softcap).tanh()
-    return scores.masked_fill(~visible(depth, end, rules.window), -torch.inf).softmax(-1) @ value.repeat_interleave(
-        2, 1
-    )
+    scores = scores.masked_fill(~visible(depth, end, rules.window), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(1, -1, len(end), 1)], -1)
+    return scores.softmax(-1)[..., : len(end)] @ value.repeat_interleave(2, 1)
 
 
 @cache

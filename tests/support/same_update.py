@@ -30,6 +30,10 @@ def load(folder):
 @cache
 def plain_curve(folder, loss_of=reply_loss):
     model, tokenizer = load(folder)
+    return train_plainly(model, plain_steps(tokenizer), loss_of)
+
+
+def plain_steps(tokenizer):
     conversations = replies(tokenizer, ITEMS)
     steps = []
     for epoch in range(1, EPOCHS + 1):
@@ -37,7 +41,7 @@ def plain_curve(folder, loss_of=reply_loss):
         samples = [sample for index in places.argsort() for sample in conversations[index]]
         steps += [samples[start : start + TOTAL] for start in range(0, SAMPLES, TOTAL)]
     assert len(steps[-1]) == 1, "the last step of an epoch is to leave all ranks but one with nothing"
-    return train_plainly(model, steps, loss_of)
+    return steps
 
 
 def few_logits_at_once():

@@ -13,17 +13,18 @@ _SIZES = {
     " moe_shared_expert_intermediate_size dense_intermediate_size expert_ffn_hidden_size mlp_dim feed_forward_size"
     " head_dim d_head dim_head kv_channels swa_head_dim q_lora_rank kv_lora_rank o_lora_rank v_head_dim swa_v_head_dim"
     " qk_head_dim index_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim global_head_dim"
-    " mamba_d_head mamba_head_dim hidden_size_per_layer_input mamba_chunk_size chunk_size prefix_dense_intermediate_size",
+    " mamba_d_head mamba_head_dim hidden_size_per_layer_input mamba_chunk_size chunk_size"
+    " prefix_dense_intermediate_size",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size laurel_rank"
     " num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num router_hidden_size",
-    4: "mamba_n_heads mamba_num_heads",
+    6: "sliding_window attention_window_size window_size attention_chunk_size sliding_window_size",
     2: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads encoder_attention_heads"
     " decoder_attention_heads kv_n_heads num_kv_heads linear_num_key_heads linear_num_value_heads linear_num_heads"
     " index_n_heads num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts swa_num_attention_heads"
     " swa_num_key_value_heads num_query_groups n_mamba_heads o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace depth encoder_layers num_shared_experts",
     0: "num_kv_shared_layers",
-    _LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_blocks",
+    _LAYERS: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_blocks mamba_n_heads mamba_num_heads",
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 
@@ -33,13 +34,18 @@ _OWN = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     **{kind: {"head_dim": 16} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **dict.fromkeys(("deepseek_v2", "dots1"), _EXPERTS),
-    "bailing_hybrid": {"n_group": 1, "topk_group": 1, "num_experts": 8},
+    "bailing_hybrid": {
+        "num_expert_group": 1,
+        "num_experts_per_token": 2,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+    },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
     "dots3_note_text": {"per_layer_config": None},
     "falcon_h1": {"mamba_d_head": 8},
     "granitemoehybrid": {"mamba_d_head": 16, "layer_types": ["linear_attention", "full_attention"] * 2},
-    "kolibri1_1": {"index_layers": None},
+    "kolibri1_1": {"index_layers": None, "index_num_heads": 1},
+    "qwen4_exp_text": {"index_n_heads": 2, "index_kv_heads": 1, "index_head_dim": 16, "index_topk": 8},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
@@ -51,6 +57,8 @@ _OWN = {
     "zamba2": {"attention_hidden_size": 64, "attention_head_dim": 32, "mamba_headdim": 32, "hybrid_layer_ids": [1, 3]},
 }
 """What a type needs beyond these sizes."""
+_ROPE_SECTIONS = {f"{kind}_text": [2, 3, 3] for kind in ("qwen2_vl", "qwen2_5_vl", "glm4v", "glm_ocr", "qwen2_5_omni")}
+_ROPE_SECTIONS["glm4v_moe_text"] = [2, 1, 1]
 
 
 def tiny_model(model_type, model_class, tokens):
@@ -81,8 +89,8 @@ def _shrunk(config, tokens):
             values[name] = tokens["vocab_size"]
         elif name.endswith(("token_id", "token_index")) and value is not None:
             values[name] = tokens.get(name, tokens["vocab_size"] - 1)
-        elif name == "rope_parameters" and "mrope_section" in (value or ()):
-            values[name] = value | {"mrope_section": [2, 3, 3]}
+        elif name == "rope_parameters" and config.model_type in _ROPE_SECTIONS:
+            values[name] = value | {"mrope_section": _ROPE_SECTIONS[config.model_type]}
         elif name == "is_decoder":
             values[name] = True
         elif name == "is_encoder_decoder":

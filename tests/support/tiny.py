@@ -101,6 +101,11 @@ def write_jsonl(path, records):
     return Path(path).absolute()
 
 
+def write_text(path, text):
+    Path(path).write_text(text, encoding="utf-8")
+    return Path(path).absolute()
+
+
 def as_argv(flags):
     words = []
     for name, value in flags.items():

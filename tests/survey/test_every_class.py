@@ -15,12 +15,15 @@ from tests.support.reference import replies, small_buckets
 from tests.support.shrunk import tiny_model
 
 CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+ROUTE_AT_RANDOM = {"phimoe"}
+"""In training, by design."""
 ITEMS = tiny.chats(3, seed=3)
 
 
 def plain_step(folder, tokenizer):
     """The loss and the gradient's norm, from the model's own forward pass on each sample alone."""
-    model, total = load_published(folder).eval(), 0
+    (model, loaded), total = load_published(folder, output_loading_info=True), 0
+    assert not loaded["missing_keys"]
     samples = [sample for conversation in replies(tokenizer, ITEMS) for sample in conversation]
     for prompt, target in samples:
         logits = model(input_ids=torch.tensor([prompt + target]), use_cache=False).logits[0, len(prompt) - 1 : -1]
@@ -42,7 +45,7 @@ def test_it_trains_as_planned_or_is_refused(shardtune, record_property, model_ty
     tokenizer.save_pretrained("tokenizer")
 
     flags = {"model": folder, "tokenizer": "tokenizer", "data": tiny.write_jsonl("items.jsonl", ITEMS)}
-    flags |= {"extractor": "expanded", "val_ratio": 0, "max_steps": 1, "max_length": 128}
+    flags |= {"extractor": "expanded", "val_data": flags["data"], "max_steps": 1, "max_length": 128}
     flags |= {"deepspeed": small_buckets(int(os.environ.get("ZERO_STAGE", 2)))}
     run, plan = Job(1, **flags).finish(), shardtune("plan", **flags, json=True)
     if run.statuses == [2]:
@@ -51,8 +54,10 @@ def test_it_trains_as_planned_or_is_refused(shardtune, record_property, model_ty
         return
 
     assert run.statuses == [0], run.output
-    assert run.column("train/loss") == pytest.approx([loss], abs=1e-5)
-    assert run.column("train/grad_norm") == pytest.approx([grad_norm], rel=1e-4)
+    assert run.column("val/loss")[0] == pytest.approx(loss, abs=1e-5)
+    if model_type not in ROUTE_AT_RANDOM:
+        assert run.column("train/loss") == pytest.approx([loss], abs=1e-5)
+        assert run.column("train/grad_norm") == pytest.approx([grad_norm], rel=1e-5)
     assert layout_of(run.folder / "model") == layout_of(folder)
     taken = run.paths
     assert [plan.json()["paths"][name] for name in ("trees", "mixers")] == [taken["trees"], taken["mixers"]], taken[

@@ -47,6 +47,10 @@ _NETWORK = (
 )
 _ANOTHER_STAGE = "Train with a --deepspeed preset that passes. If none does, install the versions in constraints.txt."
 _OFFLOAD = "Offloading needs pinned host memory: raise `ulimit -l`, or train with a preset that does not offload."
+_MIXER_KERNELS = (
+    "It matters only for hybrid models, such as Qwen3.5. Install causal-conv1d, flash-linear-attention and mamba-ssm "
+    "anew for this torch, or remove them."
+)
 CONNECTION = "connection"
 
 CHECKS = [
@@ -64,6 +68,7 @@ CHECKS = [
         "local",
     ),
     Check("varlen_kernel", "kernels:varlen_kernel", "It matters only where tree_kernel fails too.", "local"),
+    *(Check(name, "mixers:on_trees", _MIXER_KERNELS, "local") for name in ("convolution", "delta_rule", "mamba")),
     *(Check(name, "training:preset", _ANOTHER_STAGE) for name in ("zero1", "zero2", "zero3")),
     *(Check(name, "training:preset", _OFFLOAD) for name in ("zero2_offload", "zero3_offload")),
     *(Check(name, "training:precision", "Train with another --precision.") for name in ("bf16", "fp16")),

@@ -1,7 +1,6 @@
 """Checks of tree attention against one whole mask."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shardtune.trainers.check.catalogue import Lacking, Place, Wrong
@@ -32,25 +31,29 @@ def _compared(kernel: Kernel, device: torch.device) -> str:
     shapes = tuple(
         torch.Size([1, SHAPE[f"num_{kind}_heads"], 0, size]) for kind in ("attention", "key_value", "key_value")
     )
-    for window in (None, _WINDOW):
+    with_sinks = [] if kernel == "varlen" else [(_WINDOW, (shapes[0][1:2],))]
+    for window, sinks in [(None, ()), (_WINDOW, ()), *with_sinks]:
         make_tree = tree_makers(BATCHES["max_length"], BATCHES["max_length"], {window}, device)[kernel]
         try:
-            check_kernel(make_tree, (shapes, dtype, Rules(size**-0.5, window)), device, _WholeMask)
+            check_kernel(make_tree, (shapes + sinks, dtype, Rules(size**-0.5, window)), device, _WholeMask)
         except Mismatch as mismatch:
             raise Wrong(f"The {kernel} kernel is wrong: {mismatch}") from mismatch
-    return f"the {kernel} kernel gives the whole mask's output and gradients, with a window and without"
+    cases = "a window, with sinks" if with_sinks else "a window"
+    return f"the {kernel} kernel gives the whole mask's output and gradients, with {cases} and without"
 
 
 class _WholeMask:
     def __init__(self, depth: Tensor, end: Tensor) -> None:
         self.depth, self.end = depth, end
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
         nodes = torch.arange(len(self.end), device=self.end.device)
         visible = (nodes <= nodes[:, None]) & (nodes[:, None] < self.end)
         visible &= self.depth[:, None] - self.depth < (rules.window or len(nodes))
-        heads = query.float(), key.float(), value.float()
-        return F.scaled_dot_product_attention(*heads, visible, scale=rules.scale, enable_gqa=True)
+        key, value = (each.float().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        scores = (query.float() @ key.mT * (rules.scale or 1)).masked_fill(~visible, -torch.inf)
+        total = scores.logsumexp(-1) if sinks is None else scores.logsumexp(-1).logaddexp(sinks.float()[:, None])
+        return (scores - total[..., None]).exp() @ value
 
     def varying(self) -> list[Tensor]:
         return []

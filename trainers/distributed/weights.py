@@ -37,7 +37,7 @@ def towers(lm: PreTrainedModel) -> list[nn.Module]:
     """The parts of a multimodal model that text does not pass through, such as its vision encoder and projector."""
     text = lm.config.get_text_config()
     decoder, head = lm.get_decoder(), lm.get_output_embeddings()
-    found = [
+    found: list[nn.Module] = [
         part
         for part in decoder.modules()
         if isinstance(part, PreTrainedModel) and part.config.model_type not in (text.model_type, lm.config.model_type)

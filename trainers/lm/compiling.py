@@ -6,7 +6,7 @@ each. A call that fits none of them later runs as plain code.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,6 +18,7 @@ import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.trainers.distributed.weights import decoder_layers, expert_blocks
@@ -104,17 +105,27 @@ class Compiler:
     def _forward(self, layer: nn.Module, hidden: Tensor, *arguments: Any, **keywords: Any) -> Any:
         if not layer.training:
             return type(layer).forward(layer, hidden, *arguments, **keywords)
-        arguments = tuple(_tracked(hidden, each) for each in arguments)
+        arguments = tuple(_tracked(each) if _is_for_each_token(each, hidden) else each for each in arguments)
+        # Gemma 4's layers share keys and values in a dict. Run again, a layer must find it as it was, or fit no graph.
+        shared = {name: dict(value) for name, value in keywords.items() if isinstance(value, UserDict)}
+
+        def run(hidden: Tensor, *arguments: Any) -> Any:
+            own = tree_map_only(Tensor, _tracked, shared)
+            if self.check:
+                output = self.check(layer, hidden, arguments, keywords | own)
+            else:
+                output = self._without_compiling(self.compiled_layer, layer, hidden, *arguments, **keywords | own)
+            for name in shared:
+                keywords[name].update({key: value for key, value in own[name].items() if key not in shared[name]})
+            return output
+
         if self.check:
-            return self.check(layer, hidden, arguments, keywords)
+            return run(hidden, *arguments)
         weights = [weight for weight in layer.parameters() if weight.requires_grad]
         hidden = _HoldGradients.apply(hidden, *weights)  # type: ignore[no-untyped-call]
-        run = partial(self._without_compiling, self.compiled_layer, layer, **keywords)
-        return (
-            checkpoint(run, hidden, *arguments, use_reentrant=False)
-            if layer in self.recomputed
-            else run(hidden, *arguments)
-        )
+        if layer in self.recomputed:
+            return checkpoint(run, hidden, *arguments, use_reentrant=False)
+        return run(hidden, *arguments)
 
     def _without_compiling(self, compiled: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         with torch.compiler.set_stance("eager_on_recompile"):
@@ -162,8 +173,10 @@ def _call(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
     return forward(*arguments, **keywords)
 
 
-def _tracked(hidden: Tensor, other: Any) -> Any:
-    """An input for each token, such as Gemma 4's to each layer, is to look alike in the probe and in training."""
-    if isinstance(other, Tensor) and other.is_floating_point() and other.shape[:-1] == hidden.shape[:-1]:
-        return other.clone(memory_format=torch.contiguous_format).requires_grad_()
-    return other
+def _is_for_each_token(argument: Any, hidden: Tensor) -> bool:
+    return isinstance(argument, Tensor) and argument.is_floating_point() and argument.shape[:-1] == hidden.shape[:-1]
+
+
+def _tracked(computed: Tensor) -> Tensor:
+    """What the model computes for a layer, besides its hidden states, is to look alike in the probe and in training."""
+    return computed.clone(memory_format=torch.contiguous_format).requires_grad_()

@@ -111,7 +111,7 @@ def merge_adapter(folder: Path, trust_remote_code: bool) -> None:
     if lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     if lm.is_remote_code():
-        custom_object_save(lm, folder, config=config)
+        custom_object_save(lm, folder, config=config)  # type: ignore[arg-type]
     config.save_pretrained(folder)
     write_side_files(
         source.side_files | {"generation_config.json": lm.generation_config.to_json_string().encode()}, folder

@@ -37,19 +37,23 @@ def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
         config: PreTrainedConfig = AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
     if config.is_encoder_decoder or not auto_class(config):
         raise UserError(f"{base or name} is a {config.model_type} model, which is not a causal language model.")
-    if base and type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and adapter_folder.is_for_text_class(name):
-        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    if base and (causal := _causal_class(config)) and adapter_folder.is_for_text_class(name):
+        config.architectures = [causal.__name__]
     return config
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
     """What loads the class that the model was published in. For some multimodal ones the causal class is another."""
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal = _causal_class(config)
     if "AutoModelForCausalLM" in getattr(config, "auto_map", ()) and not causal:
         return AutoModelForCausalLM
     if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not (causal and config.architectures == [causal.__name__]):
         return AutoModelForMultimodalLM
     return causal and AutoModelForCausalLM
+
+
+def _causal_class(config: PreTrainedConfig) -> Any:
+    return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
 
 
 def load_weights(
@@ -106,7 +110,7 @@ def _prepare(lm: PreTrainedModel, vocabulary: Vocabulary) -> None:
 
 def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
     """A model with the layers and shapes of the real one, which takes no memory."""
-    with loading("model", config.name_or_path), torch.device("meta"):
+    with loading("model", str(config.name_or_path)), torch.device("meta"):
         lm = auto_class(config).from_config(deepcopy(config), trust_remote_code=trust_remote_code)
     return cast(PreTrainedModel, lm)
 

@@ -51,7 +51,11 @@ class HeadLoss:
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "HeadLoss":
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        return cls(scale, getattr(config, "final_logit_softcapping", None))
+        caps = (
+            getattr(config, name, None)
+            for name in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        )
+        return cls(scale, next(filter(None, caps), None))
 
     def __call__(
         self,

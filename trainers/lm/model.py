@@ -18,7 +18,7 @@ from shardtune.trainers.lm.balance import Balance, routed_blocks
 from shardtune.trainers.lm.loss import HeadLoss
 from shardtune.trainers.lm.objectives import Objective, TokenLosses, supervised
 from shardtune.trainers.lm.source import Source
-from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tree
+from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tree, set_text_attention
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
 from shardtune.trainers.lm.trees.mixers import Mixers
 
@@ -45,9 +45,9 @@ class LanguageModel(nn.Module):
             # This has ZeRO-3 gather it once, for the whole of this module's forward and backward passes.
             for parameter in head.parameters():
                 deepspeed.zero.register_external_parameter(self, parameter)
-        if hasattr(embeddings := lm.get_input_embeddings(), "token_adapter"):  # it reads its parts' weights itself
-            for table in (part for part in lm.modules() if isinstance(part, type(embeddings))):
-                deepspeed.utils.set_z3_leaf_module(table, True)
+        for name, part in lm.named_modules():  # peft's trained rows of a table read their parts' weights themselves
+            for parameter in part.parameters() if name.endswith(".token_adapter") else ():
+                deepspeed.zero.register_external_parameter(part, parameter)
         for layer in decoder_layers(lm):  # ZeRO-3 gathers it whole, as hooks on its parts would break its graph
             deepspeed.utils.set_z3_leaf_module(layer, True)
             layer.register_forward_pre_hook(_track_input, with_kwargs=True)
@@ -112,9 +112,7 @@ class LanguageModel(nn.Module):
         return inputs
 
     def use_trees(self, on: bool) -> None:
-        name, config = TREE_ATTENTION if on else self.own_attention_name, self.lm.config
-        text = [key for key in config.sub_configs if getattr(config, key) is self.text_config]
-        self.lm.set_attn_implementation(dict.fromkeys(text, name) or name)  # towers keep their own
+        set_text_attention(self.lm, TREE_ATTENTION if on else self.own_attention_name)
         self.mixers.use(on)
 
     @contextmanager

@@ -5,6 +5,8 @@ A path that fails or disagrees on any rank is left by all, and the record says w
 
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -30,6 +32,7 @@ from shardtune.trainers.lm.trees.branches import Branches
 from shardtune.trainers.lm.trees.flex import FlexTree, shared_memory
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
 from shardtune.trainers.lm.trees.recurrence import ScanCall, band_depth, recorded_scans
+from shardtune.trainers.lm.trees.support import NOT_EVERY_LAYER, check_windows
 from shardtune.trainers.lm.trees.varlen import VarlenTree
 
 log = logging.getLogger(__name__)
@@ -39,6 +42,7 @@ Layer = tuple[tuple[torch.Size, ...], torch.dtype, Rules]
 MakeTree = Callable[[Tensor, Tensor], Tree]
 
 _MODEL_PROBE_UNIT = 4
+_MAGNIFICATION = 16
 _KERNEL_PROBE_UNIT = 140  # so that branches cross the kernel's blocks, and a trunk fills one
 _PADDED = "Training on padded batches, without packing or shared prefixes: %s."
 _KERNEL_NAMES = {"flex": "the compiled FlexAttention kernel", "varlen": "variable-length FlashAttention"}
@@ -46,20 +50,38 @@ _KERNEL_NAMES = {"flex": "the compiled FlexAttention kernel", "varlen": "variabl
 
 def choose_head(model: LanguageModel, paths: FastPaths, ranks: Ranks) -> FastPaths:
     """Compute logits in chunks if that gives the model's own. A model that cannot be trained is refused."""
-    if reason := obstacle(partial(_check_causal, model, ranks), ranks, gathers=is_partitioned(model)):
-        raise UserError(f"{type(model.lm).__name__} cannot be trained to continue a text: {reason}.")
+    _refuse_unless_causal(model, ranks)
 
     def check() -> None:
         if not model.chunks_logits:
             raise Mismatch("the model's head is not a linear layer")
-        rows = padded_rows(_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples)
+        rows = padded_rows(probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples)
         compare("the chunked loss", _losses(model, rows, ranks), _own_losses(model, rows, ranks), model.lm.dtype)
+        with _magnified_logits(model):
+            compare(
+                "the chunked loss of large logits",
+                _losses(model, rows, ranks),
+                _own_losses(model, rows, ranks),
+                model.lm.dtype,
+            )
         _check_head_gradients(model, ranks.device)
 
     if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
         log.warning("Computing logits for all tokens, which takes more memory: %s.", reason)
     model.chunks_logits = reason is None
     return _with_mixer_kernels(paths.but({"chunked_logits": reason}, chunked_logits=not reason), model, ranks.device)
+
+
+@contextmanager
+def _magnified_logits(model: LanguageModel) -> Iterator[None]:
+    """A cap on the logits that we do not know of would hardly show in small ones."""
+    head_loss = model.head_loss
+    model.head_loss = replace(head_loss, scale=head_loss.scale * _MAGNIFICATION)
+    try:
+        with model.lm.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits * _MAGNIFICATION):
+            yield
+    finally:
+        model.head_loss = head_loss
 
 
 def _with_mixer_kernels(paths: FastPaths, model: LanguageModel, device: torch.device) -> FastPaths:
@@ -79,7 +101,7 @@ def choose_trees(
     if not paths.trees:
         log.warning(_PADDED, paths.why_not["trees"])
         return paths
-    forest = _forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
+    forest = probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
     expected = _own_losses(model, padded_rows(forest.samples), ranks)
     layers: list[Layer] = []
 
@@ -151,7 +173,7 @@ def tree_makers(
     dense = partial(DenseTree, windows=windows)
     if not wants_kernel(device):
         return {"dense": dense}
-    probed = _forest(_KERNEL_PROBE_UNIT)
+    probed = probe_forest(_KERNEL_PROBE_UNIT)
     return {
         "flex": partial(
             FlexTree, capacity=max(capacity, probed.tokens), windows=windows, shared_bytes=shared_memory(device)
@@ -166,31 +188,29 @@ def wants_kernel(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def _check_causal(model: LanguageModel, ranks: Ranks) -> None:
-    """Padding follows a sample and has no mask, so no token may depend on those after it."""
-    ids = _forest(2 * _MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids
-    start = Sample(ids[: len(ids) // 2], prompt_length=1)
-    alone, followed = padded_rows([start]), padded_rows([start]) | {"ids": ids[None].astype(np.int64)}
-    found, expected = (_own_losses(model, rows, ranks) for rows in (followed, alone))
-    compare("a text's loss with more text after it", found, expected, model.lm.dtype, "its loss alone")
+def _refuse_unless_causal(model: LanguageModel, ranks: Ranks) -> None:
+    """Padding follows a sample and has no mask, so no token may depend on those after it.
+
+    In 16 bits both texts are of one length, as the rounding of another kernel must not refuse a model.
+    """
+    ids = probe_forest(2 * _MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids.astype(np.int64)
+    start, rest = np.split(ids, 2)
+    rows, other = padded_rows([Sample(start, 1)]), rest[:0] if model.lm.dtype == torch.float32 else 0 * rest
+    found, expected = (_own_losses(model, rows | {"ids": np.append(start, end)[None]}, ranks) for end in (rest, other))
+    if expected.std() > 0 and obstacle(partial(compare, "", found, expected, model.lm.dtype), ranks):
+        raise UserError(f"{type(model.lm).__name__} is not causal: its predictions depend on the tokens after them.")
 
 
 def _check_layers(model: LanguageModel, layers: list[Layer], max_length: int) -> None:
-    config, rules = model.text_config, [rules for *_, rules in layers]
-    if len(layers) < config.num_hidden_layers and not model.mixers.modules:
-        raise Mismatch("not every layer of the model uses transformers' attention interface")
-    if unknown := {name for each in rules for name in each.unknown}:
-        raise Mismatch(f"the model's attention takes {' and '.join(sorted(unknown))}")
-    may_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    window = getattr(config, "sliding_window", None) or max_length
-    if may_slide and window < max_length and not any(each.window for each in rules):
-        raise Mismatch("the model does not tell its attention about its sliding window")
+    if len(layers) < model.text_config.num_hidden_layers and not model.mixers.modules:
+        raise Mismatch(NOT_EVERY_LAYER)
+    check_windows(model.text_config, [rules for *_, rules in layers], max_length)
 
 
 @room_for_graphs()
 def check_kernel(make_tree: MakeTree, layer: Layer, device: torch.device, dense: MakeTree = DenseTree) -> None:
     """Compare outputs and gradients with the dense mask's, with no model around: a failure here harms nothing."""
-    (shapes, dtype, rules), batch = layer, _forest(_KERNEL_PROBE_UNIT).batch()
+    (shapes, dtype, rules), batch = layer, probe_forest(_KERNEL_PROBE_UNIT).batch()
     depth, end = (torch.as_tensor(batch[name], device=device) for name in ("depth", "end"))
     generator = torch.Generator(device).manual_seed(0)
     query, key, value, *sinks = (
@@ -213,7 +233,7 @@ def check_kernel(make_tree: MakeTree, layer: Layer, device: torch.device, dense:
 @torch.enable_grad()
 def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None:
     """Compare a recurrence in bands with one on whole paths, which hands on no state. Its inputs repeat the call's."""
-    depth = torch.as_tensor(_forest(band_depth(device) // 2 + 1).batch()["depth"], device=device)
+    depth = torch.as_tensor(probe_forest(band_depth(device) // 2 + 1).batch()["depth"], device=device)
     drawn = torch.arange(len(depth), device=device) % call.nodes
     inputs: list[Tensor] = []
 
@@ -227,7 +247,7 @@ def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None
 
     def results(size: int) -> list[Tensor]:
         output = tree_leaves(call.run(*arguments, **keywords, branches=Branches(depth, 0, size)))[0]
-        return [output.detach(), *torch.autograd.grad(output.float().square().sum(), inputs)]
+        return [output.detach(), *torch.autograd.grad(output.float().square().sum(), inputs, materialize_grads=True)]
 
     for found, expected in zip(results(band_depth(device)), results(4 * band_depth(device)), strict=True):
         if expected.any():
@@ -262,7 +282,7 @@ class _Recording(DenseTree):
         return super().attend(query, key, value, rules, sinks)
 
 
-def _forest(unit: int, vocabulary: int = 1000) -> Forest:
+def probe_forest(unit: int, vocabulary: int = 1000) -> Forest:
     """Two trees of arbitrary tokens, one of which branches twice."""
     parts = np.random.default_rng(0).integers(min(vocabulary, 1000), size=(7, unit), dtype=np.int32)
     paths = ([0, 1, 2], [0, 1, 3], [0, 4], [5, 6])

@@ -27,7 +27,7 @@ def refuse_quantised(config: PreTrainedConfig) -> None:
         return
     mend = "Train its original in 16 bits."
     if method in DEQUANTISED:
-        command = f"shardtune export --model {shlex.quote(config.name_or_path)} --output_dir BF16"
+        command = f"shardtune export --model {shlex.quote(str(config.name_or_path))} --output_dir BF16"
         method, mend = (
             method.upper(),
             f"Turn them to bf16 once, which needs no GPU, and train that folder:\n  {command}",

@@ -74,7 +74,7 @@ class LanguageTask(Task):
         if not settings.from_scratch and not isinstance(settings, EvalSettings):
             refuse_quantised(config)
         config = config.get_text_config()
-        positions = getattr(config, "max_position_embeddings", None) or settings.max_length
+        positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or settings.max_length
         if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")
         goes_on = adapter_folder.base_of(settings.model) and not isinstance(settings, EvalSettings)

@@ -34,6 +34,10 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
         pytest.param("qwen3", 3, RECOMPUTED, cuda_path.with_flex, "flex", 4, 0, id="with the kernel inside"),
         pytest.param("gemma3", 3, {}, cuda_path.with_varlen, "varlen", 3, 0, id="two kinds of layer"),
         pytest.param("qwen3_moe", 3, RECOMPUTED, cuda_path.trace_only, "dense", 4, 1, id="around experts"),
+        pytest.param("lfm2", 3, {}, cuda_path.trace_only, "dense", 3, 0, id="with a convolution inside"),
+        pytest.param("qwen3_5", 3, RECOMPUTED, cuda_path.trace_only, "dense", 8, 1, id="around a recurrence"),
+        pytest.param("gemma4", 3, RECOMPUTED, cuda_path.trace_only, "dense", 5, 0, id="shared keys"),
+        pytest.param("gpt_oss", 2, {}, cuda_path.with_flex, "flex", 6, 2, id="sinks"),
     ],
 )
 def test_compiled_layers_change_no_update(models, model, stage, flags, setup, kernel, graphs, breaks):

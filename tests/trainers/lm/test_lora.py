@@ -1,9 +1,13 @@
+import shutil
+
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support import tiny
+from tests.support import cuda_path, tiny
+from tests.support.families import layout_of, load_published
 from tests.support.jobs import train
 from tests.support.reference import OPTIMIZER, replies, reply_loss, small_buckets, train_plainly
 
@@ -60,3 +64,105 @@ def test_a_misspelt_layer_is_refused_before_weights_load(models, shardtune):
 def test_lora_has_a_learning_rate_of_its_own(models, shardtune):
     data = tiny.write_jsonl("items.jsonl", ITEMS)
     assert "learning rate 0.0001," in shardtune("plan", model=models(), data=data, use_lora=True).out
+
+
+SEVEN = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+STACKS = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+SMALL = OPTIMIZER | {"use_lora": True, "lora_rank": 2, "lora_alpha": 8, "extractor": "expanded", "val_ratio": 0}
+
+
+def samples_of(folder):
+    return [sample for each in replies(AutoTokenizer.from_pretrained(folder), ITEMS) for sample in each]
+
+
+@pytest.mark.multiprocess
+@pytest.mark.parametrize(
+    ("name", "stage", "flags", "config"),
+    [
+        ("qwen3_moe", 3, {"lora_target_modules": SEVEN}, {"target_modules": SEVEN[:4], **STACKS}),
+        (
+            "gpt_oss",
+            2,
+            {"lora_experts": True, "modules_to_save": "router", "compile": True},
+            {"target_modules": SEVEN[:4], "modules_to_save": ["router"], **STACKS},
+        ),
+        (
+            "deepseek_v3",
+            3,
+            {"lora_target_modules": "o_proj", "modules_to_save": ["lm_head", "gate"]},
+            {"target_modules": ["o_proj"], "modules_to_save": ["lm_head", "gate"]},
+        ),
+        (
+            "llama",
+            3,
+            {"lora_target_modules": "v_proj", "modules_to_save": "lm_head"},
+            {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        ),
+        ("qwen3_5", 3, {}, {"target_modules": r".*language_model.*(proj|in_proj_\w+)"}),
+        ("mistral3", 2, {"lora_target_modules": SEVEN}, {"target_modules": r".*language_model.*proj"}),
+        ("nemotron_h", 3, {}, {"target_modules": ["in_proj", *SEVEN[:4]]}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_lora_as_people_use_it_follows_plain_peft_on_the_published_class(models, shardtune, name, stage, flags, config):
+    data = tiny.write_jsonl("items.jsonl", ITEMS)
+    run = train(2, cuda_path.trace_only, model=models(name), data=data, deepspeed=small_buckets(stage), **SMALL | flags)
+    assert run.paths["trees"] and run.paths["chunked_logits"] and run.paths["compiled"] == ("compile" in flags)
+
+    base = load_published(models(name))
+    torch.manual_seed(42)
+    model = get_peft_model(base, LoraConfig(r=2, lora_alpha=8, **config))
+    curve = train_plainly(model, [samples_of(models(name))] * 3, reply_loss)
+    assert run.column("train/loss") == pytest.approx(curve.losses, abs=1e-5)
+    assert run.column("train/grad_norm") == pytest.approx(curve.grad_norms, rel=1e-5)
+    plan = shardtune("plan", model=models(name), data=data, json=True, **SMALL | flags).json()
+    assert plan["trained_parameters"] == model.get_nb_trainable_parameters()[0]
+
+    assert shardtune("export", checkpoint=run.folder / "model", merge_lora=True, output_dir="merged").status == 0
+    assert layout_of("merged") == layout_of(models(name))
+    for exported in (
+        PeftModel.from_pretrained(load_published(models(name)), run.folder / "model"),
+        load_published("merged"),
+    ):
+        torch.testing.assert_close(exported(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.multiprocess
+def test_an_adapter_from_elsewhere_is_trained_further_as_it_is(models, shardtune, tmp_path):
+    """It is for Qwen3.5's text class, and the folder has no tokenizer."""
+    torch.manual_seed(0)
+    config = LoraConfig(
+        r=3, use_rslora=True, target_modules=["up_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+    )
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(models("qwen3_5")), config)
+    model.save_pretrained(tmp_path / "adapter")
+    flags = {"model": tmp_path / "adapter", "data": tiny.write_jsonl("items.jsonl", ITEMS), "extractor": "expanded"}
+    refused = shardtune("plan", **flags, lora_rank=8)
+    assert (refused.status, "Leave out --lora_rank" in refused.err) == (2, True)
+
+    run = train(2, **flags, **OPTIMIZER, val_ratio=0, deepspeed=small_buckets(3))
+    curve = train_plainly(model, [samples_of(models("qwen3_5"))] * 3, reply_loss)
+    assert run.column("train/loss") == pytest.approx(curve.losses, abs=1e-5)
+    before, after = (
+        load_file(each / "adapter_model.safetensors") for each in (tmp_path / "adapter", run.folder / "model")
+    )
+    assert before.keys() == after.keys()
+
+    shutil.rmtree(tmp_path / "adapter")
+    assert shardtune("export", checkpoint=run.folder, merge_lora=True, output_dir="merged").status == 0
+    assert layout_of("merged") == layout_of(models("qwen3_5"))
+    torch.testing.assert_close(load_published("merged")(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"modules_to_save": "lmhead"}, "Did you mean lm_head?"),
+        ({"lora_target_modules": SEVEN, "lora_dropout": 0.1}, "Adapters on experts have no dropout"),
+        ({"lora_target_modules": SEVEN, "lora_experts": False}, "gate_proj is no layer that can be adapted"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused_before_weights_load(models, shardtune, flags, message):
+    data = tiny.write_jsonl("items.jsonl", ITEMS)
+    printed = shardtune("plan", model=models("qwen3_moe"), data=data, use_lora=True, **flags)
+    assert (printed.status, message in printed.err) == (2, True), printed.err

@@ -11,8 +11,9 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
+from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.trees import blockwise
 
 TREE_ATTENTION = "shardtune_tree"
@@ -26,8 +27,6 @@ class Rules:
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    unknown: tuple[str, ...] = ()
-    """Whatever else it asked for, which the probe looks at."""
 
 
 class Tree(Protocol):
@@ -118,11 +117,18 @@ def _tree_attention(
     """The function that transformers calls in each layer. The model hands `tree` down from its own arguments."""
     if asked.get("indices") is None:  # else the mask is of an indexer's choice, which is every key: see mixers.py
         asked["attention_mask"] = attention_mask
-    unknown = tuple(name for name in ("attention_mask", "position_bias") if asked.get(name) is not None)
-    rules = Rules(
-        asked.get("scaling"), asked.get("sliding_window"), asked.get("softcap"), asked.get("dropout", 0), unknown
-    )
+    if unknown := [name for name in ("attention_mask", "position_bias") if asked.get(name) is not None]:
+        raise Mismatch(f"the model's attention takes {' and '.join(unknown)}")
+    if "tree" not in asked:
+        raise Mismatch("the model's layers hand no arguments on to their attention")
+    rules = Rules(asked.get("scaling"), asked.get("sliding_window"), asked.get("softcap"), asked.get("dropout", 0))
     return asked["tree"].attend(query, key, value, rules, asked.get("s_aux")).transpose(1, 2).contiguous(), None
+
+
+def set_text_attention(lm: PreTrainedModel, name: str) -> None:
+    """Towers keep their own."""
+    text = [key for key in lm.config.sub_configs if getattr(lm.config, key) is lm.config.get_text_config()]
+    lm.set_attn_implementation(dict.fromkeys(text, name) or name)
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -95,7 +95,7 @@ def _scan(scan: Scan, own: Callable[..., Any], *arguments: Any, branches: Branch
     rows, parents, places = branches.bands
     for calls in _listeners:  # with copies, as ZeRO-3 will release the weights among them
         copies = tree_map_only(Tensor, Tensor.clone, (arguments, named))
-        calls[own] = ScanCall(partial(_scan, scan, own), *copies, len(places))
+        calls[own] = ScanCall(partial(_scan, scan, own), copies[0], copies[1], len(places))
     counts = [len(each) for each in parents]
     named |= {scan.gives_state: True, "chunk_size": min(named.get("chunk_size", 64), branches.band_depth)}
 

@@ -15,6 +15,7 @@ from tests.support.forests import (
 )
 
 RULES = [Rules(), Rules(scale=0.3, window=50), Rules(softcap=2.0)]
+SINKS = torch.tensor([-2.0, 0.0, 1.0, 5.0])
 
 
 def forest_and_heads(seed):
@@ -25,10 +26,11 @@ def forest_and_heads(seed):
     return depth, end, [torch.randn(1, heads, len(end), 16) for heads in (4, 2, 2)]
 
 
-def assert_attends_by_definition(make_tree, seed, rules):
+def assert_attends_by_definition(make_tree, seed, rules, sinks=(), value_size=16):
     depth, end, heads = forest_and_heads(seed)
-    heads, direction = [each.requires_grad_() for each in heads], torch.randn(heads[0].shape)
-    found, expected = make_tree(depth, end).attend(*heads, rules), by_definition(depth, end, *heads, rules)
+    heads = [each.clone().requires_grad_() for each in (*heads[:2], heads[2][..., :value_size], *sinks)]
+    direction, arguments = torch.randn(*heads[0].shape[:3], value_size), (*heads[:3], rules, *heads[3:])
+    found, expected = make_tree(depth, end).attend(*arguments), by_definition(depth, end, *arguments)
     torch.testing.assert_close(found, expected)
     gradients = (torch.autograd.grad(output, heads, direction) for output in (found, expected))
     torch.testing.assert_close(*gradients, atol=3e-5, rtol=1e-5)
@@ -38,6 +40,11 @@ def assert_attends_by_definition(make_tree, seed, rules):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_dense_mask_attends_to_ancestors_alone(seed, rules):
     assert_attends_by_definition(DenseTree, seed, rules)
+
+
+@pytest.mark.parametrize("rules", RULES)
+def test_sinks_take_their_share_and_values_may_be_narrower(rules):
+    assert_attends_by_definition(DenseTree, 0, rules, [SINKS], value_size=8)
 
 
 @pytest.mark.parametrize("rules", RULES[:2])
@@ -54,7 +61,8 @@ def test_flex_attention_is_given_the_same_rule(monkeypatch, rules):
     monkeypatch.setattr(flex, "compiled_kernel", lambda: torch.compiler.set_stance("force_eager")(flex.kernel))
     depth, end, heads = forest_and_heads(0)
     tree = flex.FlexTree(depth, end, capacity=len(end) + 200)
-    torch.testing.assert_close(tree.attend(*heads, rules), by_definition(depth, end, *heads, rules))
+    for sinks in (None, SINKS):
+        torch.testing.assert_close(tree.attend(*heads, rules, sinks), by_definition(depth, end, *heads, rules, sinks))
 
 
 def blocks_of(tree, window):
