@@ -60,7 +60,7 @@ def export(asked: ExportSettings) -> str:
 def _export_checkpoint(checkpoint: Checkpoint, asked: ExportSettings) -> str:
     # Whether code may run is for the one who exports to say, and not for the checkpoint.
     chosen = asked.model_dump(include={"merge_lora", "trust_remote_code"}, exclude_none=True)
-    settings, progress = checkpoint.state.train_settings().with_values(**chosen), checkpoint.state.progress
+    settings, progress = TrainSettings.parse(checkpoint.state.settings | chosen), checkpoint.state.progress
 
     def describe(draft: Path) -> None:
         shutil.copytree(checkpoint.folder / DESCRIPTION, draft, dirs_exist_ok=True)

@@ -130,8 +130,8 @@ def _delta_rule(heads, size):
 
 
 _LIGER = {"use_liger_kernel": True}
-_FAMILIES = {"qwen3_5_text": ("Qwen3.5", 3), "gpt_oss": ("gpt-oss", 4), "lfm2": ("LFM2", 4)}
-"""Each one's name, and its target."""
+_FAMILIES = {"qwen3_5_text": "Qwen3.5", "gpt_oss": "gpt-oss", "lfm2": "LFM2"}
+_AGAINST_PADDED = {"qwen3_5": 3, "gpt_oss": 4, "lfm2": 4}
 _QWEN3_5 = [*["linear_attention"] * 3, "full_attention"]
 _GPT_OSS = ["sliding_attention", "full_attention"]
 _LFM2 = ["conv", "conv", "full_attention"]
@@ -166,7 +166,8 @@ GPU = Scale(
         "packed 16 x 1024, SDPA, compiled": _packed(16, 1024, torch_compile=True),
         "16 of like length, SDPA, Liger": _by_length(16, **_LIGER),
     },
-    targets={"expanded": 10, "history": 1.5, "agent": 10, "continuation": 1.5, "tokens": 1.1, "zero3": 0.95},
+    targets={"expanded": 10, "history": 1.5, "agent": 10, "continuation": 1.5, "tokens": 1.1, "zero3": 0.95}
+    | _AGAINST_PADDED,
 )
 
 # An eighth of Qwen3-1.7B's width, and a vocabulary that keeps the head's share of the work at 18%. With the whole
@@ -196,7 +197,8 @@ CPU = Scale(
         "4 of like length, compiled": _by_length(4, torch_compile=True),
         "packed 2 x 1024": _packed(2, 1024),
     },
-    targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95},
+    targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95}
+    | _AGAINST_PADDED,
     shardtune={"compile": "true"},
 )
 
@@ -263,7 +265,7 @@ def _dialogue_rows(scale, total):
 
 def _family_rows(scale, headline):
     for family in scale.families:
-        name, target = _FAMILIES[family]
+        name, work = family.removesuffix("_text"), f"{headline.work}, {_FAMILIES[family]}"
         trees = replace(headline.ours[0], family=family)
         rows = replace(trees, timed_steps=scale.timed_steps)
         padded = [
@@ -271,9 +273,7 @@ def _family_rows(scale, headline):
             for job in _shardtune(rows, scale.padded_batch_sizes, scale)
         ]
         ours = _shardtune(trees, sorted(scale.dialogue_batch_sizes), scale)
-        yield Row(
-            family.removesuffix("_text"), f"{headline.work}, {name}", "our own padded rows", ours, padded, target, True
-        )
+        yield Row(name, work, "our own padded rows", ours, padded, scale.targets.get(name), in_no_more_memory=True)
 
 
 def _shardtune(job, batch_sizes, scale):

@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.support.families import load_published
 from tests.support.jobs import train
 
 HERE = Path(__file__).parent
@@ -36,6 +37,9 @@ def resume(run, setup=None, **flags):
         ("dialogue-zero3", "zero2"),
         ("lora-zero2", "zero3"),
         ("text-zero2", "zero2"),
+        ("qwen3_5-zero2", "zero3"),  # trained in its class for text alone
+        ("gemma3_vision-lora", "zero2"),  # with adapters on its tower
+        ("deepseek_v3-lora", "zero2"),  # named gate_proj, and adapted no expert
     ],
 )
 def test_a_checkpoint_of_format_1_resumes(run, stage):
@@ -64,6 +68,13 @@ def test_a_checkpoint_of_format_1_exports(shardtune):
     assert shardtune("export", checkpoint=STORED / "tokens-zero3", output_dir="model").status == 0
     best = AutoModelForCausalLM.from_pretrained(STORED / "tokens-zero3/step-000002/best")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("model").state_dict(), best.state_dict())
+
+
+@pytest.mark.parametrize("run", ["qwen3_5-zero2", "gemma3_vision-lora", "deepseek_v3-lora"])
+def test_a_multimodal_model_or_a_mixture_of_format_1_exports_whole(shardtune, run):
+    shutil.copytree(HERE, Path(), dirs_exist_ok=True)
+    assert shardtune("export", checkpoint=STORED / run, output_dir="model", merge_lora=True).status == 0
+    assert not load_published("model", output_loading_info=True)[1]["missing_keys"]
 
 
 def edited_copy(**changes):

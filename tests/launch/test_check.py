@@ -45,7 +45,7 @@ def test_two_cpu_ranks_pass_all_that_they_have_and_leave_nothing():
         "versions",
         "devices",
         *COLLECTIVES,
-        "tree_kernel",
+        *("tree_kernel", "convolution", "delta_rule", "mamba"),
         *PRESETS,
         "bf16",
         "compile",

@@ -85,7 +85,7 @@ def _shrunk(config, tokens):
             kinds = [each for index, each in enumerate(value) if each not in value[:index]]
             kinds = [min(each, _SIZE_OF[name]) for each in kinds] if name in _SIZE_OF else kinds
             values[name] = (kinds * _LAYERS)[:_LAYERS]
-        elif name.startswith("vocab_size") and type(value) is int:
+        elif (name.startswith("vocab_size") or name == "decoder_vocab_size") and type(value) is int:
             values[name] = tokens["vocab_size"]
         elif name.endswith(("token_id", "token_index")) and value is not None:
             values[name] = tokens.get(name, tokens["vocab_size"] - 1)

@@ -1,5 +1,6 @@
 """Each class that transformers registers as a causal or a multimodal language model: `make survey`."""
 
+import math
 import os
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def plain_step(folder, tokenizer):
         logits = model(input_ids=torch.tensor([prompt + target]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         total += torch.nn.functional.cross_entropy(logits, torch.tensor(target), reduction="sum")
     (loss := total / sum(len(target) for _, target in samples)).backward()
-    return loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+    return loss.item(), math.hypot(*(p.grad.double().norm().item() for p in model.parameters() if p.grad is not None))
 
 
 @pytest.mark.parametrize("model_type", CLASSES)

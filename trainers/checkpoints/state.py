@@ -59,7 +59,7 @@ class RunState(Versioned):
 
     def train_settings(self) -> TrainSettings:
         """A run from before --lora_experts adapted none."""
-        return TrainSettings.parse({"lora_experts": False} | self.settings)
+        return TrainSettings.parse(({"lora_experts": False} if self.settings.get("use_lora") else {}) | self.settings)
 
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""

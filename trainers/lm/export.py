@@ -25,7 +25,7 @@ from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.loading import dropout_rates, empty_model, load_config, load_pretrained, with_dropout
 from shardtune.trainers.lm.refusals import DEQUANTISED, quantisation_of
-from shardtune.trainers.lm.source import Names, Source, side_files_of
+from shardtune.trainers.lm.source import Names, SourceFiles, side_files_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
             (folder / name).write_bytes(content)
 
 
-def describe_tensors(lm: PreTrainedModel, source: Source, folder: Path) -> None:
+def describe_tensors(lm: PreTrainedModel, source: SourceFiles, folder: Path) -> None:
     """Note the source's names and types. Carry what the model did not load, or holds frozen in another type."""
     names, state = Names(lm), lm.state_dict(keep_vars=True)
     dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in source.tensors.items()}
@@ -106,7 +106,11 @@ def merge_adapter(folder: Path, trust_remote_code: bool) -> None:
     base, options = str(adapter_folder.base_of(folder)), {"dtype": "auto", "trust_remote_code": trust_remote_code}
     as_published = load_config(base, trust_remote_code)
     lm: Any = load_pretrained(str(folder), load_config(str(folder), trust_remote_code), options, merges=True)
-    source, config, text = Source.open(base, with_tokenizer=False), deepcopy(as_published), lm.config.get_text_config()
+    source, config, text = (
+        SourceFiles.open(base, with_tokenizer=False),
+        deepcopy(as_published),
+        lm.config.get_text_config(),
+    )
     config.get_text_config().update({name: size for name, size in vars(text).items() if name.startswith("vocab_size")})
     if lm.get_output_embeddings().weight is not lm.get_input_embeddings().weight:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

@@ -17,7 +17,7 @@ from shardtune.trainers.distributed.weights import decoder_layers
 from shardtune.trainers.lm.balance import Balance, routed_blocks
 from shardtune.trainers.lm.loss import HeadLoss
 from shardtune.trainers.lm.objectives import Objective, TokenLosses, supervised
-from shardtune.trainers.lm.source import Source
+from shardtune.trainers.lm.source import SourceFiles
 from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tree, set_text_attention
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
 from shardtune.trainers.lm.trees.mixers import Mixers
@@ -33,7 +33,7 @@ class LanguageModel(nn.Module):
         self.own_attention_name = self.text_config._attn_implementation
         self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
         self.last_mlp: LastMlp | None = None
-        self.source: Source | None = None
+        self.source: SourceFiles | None = None
         """On the main rank, the files that the weights came from."""
         self.mixers = Mixers(lm)
         self.balance = Balance(blocks, router_loss) if (blocks := routed_blocks(lm.get_decoder())) else None

@@ -193,8 +193,8 @@ def _refuse_unless_causal(model: LanguageModel, ranks: Ranks) -> None:
 
     In 16 bits both texts are of one length, as the rounding of another kernel must not refuse a model.
     """
-    ids = probe_forest(2 * _MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids.astype(np.int64)
-    start, rest = np.split(ids, 2)
+    ids = probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids.astype(np.int64)
+    start, rest = np.split(ids, [-_MODEL_PROBE_UNIT])
     rows, other = padded_rows([Sample(start, 1)]), rest[:0] if model.lm.dtype == torch.float32 else 0 * rest
     found, expected = (_own_losses(model, rows | {"ids": np.append(start, end)[None]}, ranks) for end in (rest, other))
     if expected.std() > 0 and obstacle(partial(compare, "", found, expected, model.lm.dtype), ranks):

@@ -24,7 +24,7 @@ _TOKENIZER_FILES = ("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFiles:
     tensors: dict[str, Tensor]
     """Under their stored names. Their files are mapped, so they take no memory, and outlast being moved or deleted."""
     side_files: dict[str, bytes]

@@ -25,7 +25,7 @@ from shardtune.trainers.lm.loading import load_config, load_weights
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
-from shardtune.trainers.lm.source import Source
+from shardtune.trainers.lm.source import SourceFiles
 from shardtune.trainers.lm.vocabulary import Vocabulary
 from shardtune.trainers.tasks.base import Task
 
@@ -90,7 +90,7 @@ class LanguageTask(Task):
         model = LanguageModel(lm, router_loss=settings.router_aux_loss_coef)
         if torch.distributed.get_rank() == 0 and not settings.from_scratch and not isinstance(settings, EvalSettings):
             is_own = not settings.tokenizer and not settings.special_tokens and self.base == settings.model
-            model.source = Source.open(self.base, with_tokenizer=is_own)
+            model.source = SourceFiles.open(self.base, with_tokenizer=is_own)
         return model
 
     def end_step(self, model: LanguageModel, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
