@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain, repeat
 from typing import Any
 
 from torch import nn
@@ -31,6 +32,15 @@ def decoder_layers(lm: PreTrainedModel) -> list[nn.Module]:
     layers = [layer for layer in lm.get_decoder().modules() if isinstance(layer, GradientCheckpointingLayer)]
     inner |= {part for layer in layers for child in layer.children() for part in child.modules()}
     return [layer for layer in layers if layer not in inner]
+
+
+def first_of_each_kind(lm: PreTrainedModel) -> list[nn.Module]:
+    """Decoder layers are of a kind if they have the same parts, and the config gives them one type."""
+    stated = chain(getattr(lm.config.get_text_config(), "layer_types", None) or (), repeat(None))
+    firsts: dict[object, nn.Module] = {}
+    for layer, kind in zip(decoder_layers(lm), stated, strict=False):
+        firsts.setdefault((kind, *map(type, layer.modules())), layer)
+    return list(firsts.values())
 
 
 def towers(lm: PreTrainedModel) -> list[nn.Module]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from shardtune.data.examples import Batch
 from shardtune.trainers.distributed.deepspeed_private import full_shape, is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
-from shardtune.trainers.distributed.weights import expert_blocks
+from shardtune.trainers.distributed.weights import expert_blocks, first_of_each_kind
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle, reason_of
 from shardtune.trainers.lm.compiling import Compiler, breaks_so_far, graphs_so_far
@@ -59,6 +59,7 @@ class _Probe:
         self.compiler, self.model, self.device = compiler, compiler.model, device
         self.failure: str | None = None
         self.shapes_with_own_graphs = 0
+        self.examples = set(first_of_each_kind(self.model.lm))
 
     def check_layers(self, batch: Batch) -> None:
         graphs = graphs_so_far()
@@ -93,9 +94,10 @@ class _Probe:
         with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
             seed()
             output = self.compiler.compiled_layer(layer, hidden, *arguments, **keywords)
+            is_new = graphs_so_far() > graphs
+            found = _results(layer, hidden, output) if is_new or layer in self.examples else None
             # Among a few tokens, one that rounding sends to another expert would look like a fault.
-            if graphs_so_far() > graphs or (layer is self.compiler.layers[0] and not expert_blocks(layer)):
-                found = _results(layer, hidden, output)
+            if found and (is_new or not expert_blocks(layer)):
                 seed()
                 expected = _results(layer, hidden, type(layer).forward(layer, hidden, *arguments, **keywords))
                 for name in expected:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._functorch.config
@@ -18,6 +19,7 @@ import torch._inductor.config
 import torch.fx.experimental._config
 from torch import Tensor, nn
 from torch._dynamo.utils import counters
+from torch._functorch._aot_autograd import graph_compile
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
@@ -62,6 +64,9 @@ def _compiler_settings(varying_shapes: bool) -> Iterator[None]:
         elif varying_shapes:
             shapes: Any = torch.fx.experimental._config
             patches.enter_context(shapes.patch(backed_size_oblivious=True))
+            # Under that setting torch would take each stride that depends on the length for a constant in the
+            # backward graph, as it cannot prove it equal to the example's. This compares them as it otherwise does.
+            patches.enter_context(mock.patch.object(graph_compile, "guard_or_true", bool, create=True))
         yield
 
 

@@ -36,6 +36,7 @@ class LanguageModel(nn.Module):
         self.source: SourceFiles | None = None
         """On the main rank, the files that the weights came from."""
         self.mixers = Mixers(lm)
+        self.mixers.use(on_trees=False)
         self.balance = Balance(blocks, router_loss) if (blocks := routed_blocks(lm.get_decoder())) else None
         self.head_loss = HeadLoss.of(self.text_config)
         head = lm.get_output_embeddings()

@@ -64,10 +64,14 @@ class Mixers:
     def use(self, on_trees: bool) -> None:
         for module in (*self.modules, *self.indexers):
             vars(module).pop("forward", None)
-        for file in self.files if on_trees and self.method == "nodes" else ():
+        for file in self.files:
             recurrence.wrap_functions(file)
-        for mixer in self.modules if on_trees and self.method == "paths" else ():
-            mixer.forward = torch.compiler.disable(partial(self._on_paths, partial(type(mixer).forward, mixer)))
+        for mixer in self.modules:
+            own = partial(type(mixer).forward, mixer)
+            if on_trees and self.method == "paths":
+                mixer.forward = torch.compiler.disable(partial(self._on_paths, own))
+            elif "nodes" not in self.methods():  # a compiler would unroll its loop over the tokens
+                mixer.forward = torch.compiler.disable(own)
         for indexer in self.indexers if on_trees else ():
             indexer.forward = _pick_nothing
 

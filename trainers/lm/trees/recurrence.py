@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -76,10 +77,27 @@ def wrap_functions(file: ModuleType) -> None:
 def _convolve(
     own: Callable[..., Tensor], hidden_BCT: Tensor, *arguments: Any, branches: Branches | None = None, **keywords: Any
 ) -> Tensor:
+    own = _by_shifts if torch.compiler.is_compiling() else own
     if branches is None:
         return own(hidden_BCT, *arguments, **keywords)
     sequence_TC = hidden_BCT[0].T.index_select(0, branches.sequence).masked_fill(branches.is_before_root[:, None], 0)
     return own(sequence_TC.T[None], *arguments, **keywords)[0].T.index_select(0, branches.places).T[None]
+
+
+def _by_shifts(
+    hidden_BCT: Tensor,
+    weight_CK: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **others: Any,
+) -> Tensor:
+    """The convolution as a compiler can fuse it with its neighbours. Inductor's own is tied to one length."""
+    length, taps = hidden_BCT.shape[2], weight_CK.shape[1]
+    padded_BTC = F.pad(hidden_BCT.mT, (0, 0, (taps - 1) * dilation, 0))
+    terms = (padded_BTC.narrow(1, tap * dilation, length) * weight_CK[:, tap] for tap in range(taps))
+    output_BTC: Tensor = sum(terms, weight_CK.new_zeros(()) if bias is None else bias)
+    return (F.silu(output_BTC) if activation else output_BTC).mT
 
 
 def _decline(own: Callable[..., Any], *arguments: Any, branches: Branches | None = None, **keywords: Any) -> Any:

@@ -5,14 +5,13 @@ This rules out what a short probe could miss, and the probe then checks the rest
 
 import inspect
 from contextlib import ExitStack
-from itertools import chain, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from shardtune.trainers.distributed.weights import decoder_layers
+from shardtune.trainers.distributed.weights import decoder_layers, first_of_each_kind
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, Rules, set_text_attention
@@ -52,11 +51,7 @@ def _obstacle(lm: PreTrainedModel, mixers: Mixers, max_length: int) -> str | Non
 def _found_in_dry_run(lm: PreTrainedModel, mixers: Mixers, max_length: int) -> str | None:
     """Run shapes without values, as far as one layer of each kind, to see what the model asks of its attention."""
     layers, tree, ids = decoder_layers(lm), _DryTree(), torch.zeros(1, 8, dtype=torch.long, device="meta")
-    stated = getattr(lm.config.get_text_config(), "layer_types", None) or ()
-    kinds = [
-        (kind, *map(type, layer.modules())) for layer, kind in zip(layers, chain(stated, repeat("")), strict=False)
-    ]
-    last = layers[max(map(kinds.index, kinds))]
+    last = first_of_each_kind(lm)[-1]
 
     def after(layer: nn.Module, *others: object) -> None:
         if not tree.calls and not mixers.modules:
