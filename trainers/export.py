@@ -20,7 +20,16 @@ from shardtune.trainers.tasks import TASKS
 
 log = logging.getLogger(__name__)
 
-_OF_AN_ADAPTER = ("adapter_*", "*token*", "*config.json", "*.jinja", "vocab.json", "merges.txt", "prompting.json")
+_OF_AN_ADAPTER = (
+    "adapter_*",
+    "*token*",
+    "*config.json",
+    "*.jinja",
+    "vocab.json",
+    "merges.txt",
+    "tekken.json",
+    "prompting.json",
+)
 
 
 def write_model(

@@ -79,6 +79,11 @@ ARCHITECTURES = {
         _GROUPED | {"head_dim": 8} | _mrope(2, 1, 1),
         {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
     ),
+    "qwen3_vl_moe": (
+        "qwen3_vl_moe",
+        _EXPERTS | {"head_dim": 8, "num_experts": 4, "moe_intermediate_size": 12} | _mrope(2, 1, 1),
+        {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]}},
+    ),
     "gemma3_vision": (
         "gemma3",
         _GROUPED | _SLIDING,
@@ -148,4 +153,8 @@ def stored_tensors(folder):
 def layout_of(folder):
     """What a folder's weights are stored as, and in which class."""
     config = json.loads((Path(folder) / "config.json").read_text())
-    return config["architectures"], config["dtype"], {name: each.dtype for name, each in stored_tensors(folder).items()}
+    return (
+        config["architectures"],
+        config["dtype"],
+        {name: (each.dtype, each.shape) for name, each in stored_tensors(folder).items()},
+    )

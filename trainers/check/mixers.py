@@ -11,7 +11,7 @@ from shardtune.trainers.distributed.hardware import has_bf16
 from shardtune.trainers.lm.checks import Mismatch, compare
 from shardtune.trainers.lm.probe import probe_forest
 from shardtune.trainers.lm.trees.mixers import Mixers
-from shardtune.trainers.lm.trees.recurrence import band_depth
+from shardtune.trainers.lm.trees.recurrence import band_depths
 
 _SHAPE = {"hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 16}
 _SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -37,7 +37,7 @@ def on_trees(name: str, place: Place) -> str:
     mixers.method = mixers.methods()[0]
     mixers.use(on_trees=True)
 
-    batch = probe_forest(band_depth(device) // 2 + 1).batch()
+    batch = probe_forest(band_depths(device)[0] // 2 + 1).batch()
     depth, end = (torch.as_tensor(batch[name]) for name in ("depth", "end"))
     nodes, hidden = torch.arange(len(end)), torch.randn(1, len(end), lm.config.hidden_size, requires_grad=True)
     found = mixer(hidden.to(device, dtype), **mixers.inputs(depth.to(device))).float().cpu()

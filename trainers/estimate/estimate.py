@@ -62,8 +62,14 @@ class Estimate:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well."""
-        return self.model.trained * (12 + bytes_of(self.settings.precision) * int(self.zero["stage"] < 3))
+        """The weight and Adam's two moments in fp32. Stages 1 and 2 write the model's own copy as well.
+
+        Frozen weights are written too, unless they are an adapter's base.
+        """
+        size, frozen = bytes_of(self.settings.precision), self.model.parameters - self.model.trained
+        return self.model.trained * (12 + size * int(self.zero["stage"] < 3)) + frozen * size * (
+            not self.settings.use_lora
+        )
 
     @property
     def step_seconds(self) -> float:

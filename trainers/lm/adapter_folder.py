@@ -34,12 +34,27 @@ def write_weights(weights: dict[str, Tensor], folder: Path) -> None:
     save_file(state, folder / WEIGHTS, {"format": "pt"})
 
 
+def trained_tokens(folder: str | Path) -> set[int]:
+    """The tokens whose rows alone the adapter holds."""
+    trained = read_config(Path(folder) / CONFIG).get("trainable_token_indices") or []
+    return {token for each in trained.values() for token in each} if isinstance(trained, dict) else set(trained)
+
+
 def rows_needed(folder: str | Path) -> int:
     """The least vocabulary that the adapter fits, which new tokens make larger than its base's."""
-    trained = read_config(Path(folder) / CONFIG).get("trainable_token_indices") or []
-    ids = [token for each in trained.values() for token in each] if isinstance(trained, dict) else trained
     whole = [len(tensor) for name, tensor in _weights(folder).items() if _TABLE.search(name)]
-    return max([0, *whole, *(token + 1 for token in ids)])
+    return max([0, *whole, *(token + 1 for token in trained_tokens(folder))])
+
+
+def whole_tables(folder: str | Path) -> set[str]:
+    return {found[1] for name in _weights(folder) if (found := _TABLE.search(name))}
+
+
+def has_frozen_tables(folder: str | Path) -> bool:
+    """peft adds the base's embeddings to an adapter if they were resized or adapted."""
+    config = read_config(Path(folder) / CONFIG)
+    saved = {name.rpartition(".")[2] for name in config.get("modules_to_save") or ()}
+    return not whole_tables(folder) <= saved and not (saved and config.get("ensure_weight_tying"))
 
 
 def is_for_text_class(folder: str | Path) -> bool:

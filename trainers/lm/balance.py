@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
@@ -79,6 +80,8 @@ class Balance(nn.Module):
         routers, experts = self.shares.shape
         scores = next(each for each in tree_leaves(output) if each.is_floating_point() and each.shape[-1] == experts)
         scores = scores.reshape(-1, experts).float()
+        if hasattr(router, "e_score_correction_bias"):  # such routers score by sigmoid, as DeepSeek's does
+            scores = F.logsigmoid(scores)
         # Most routers give logits, and some probabilities.
         are_probabilities = (scores >= 0).all(1, keepdim=True) & ((scores.sum(1, keepdim=True) - 1).abs() < 1e-4)
         probabilities = torch.where(are_probabilities, scores, scores.softmax(1))

@@ -5,9 +5,10 @@ A folder is first described, with all but the trained weights. A checkpoint hold
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from huggingface_hub import split_torch_state_dict_into_shards
@@ -24,8 +25,8 @@ from shardtune.data.storage.versioned import Versioned
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.loading import dropout_rates, empty_model, load_config, load_pretrained, with_dropout
-from shardtune.trainers.lm.refusals import DEQUANTISED, quantisation_of
-from shardtune.trainers.lm.source import Names, SourceFiles, side_files_of
+from shardtune.trainers.lm.refusals import DEQUANTISED, quantisation_config, quantisation_of, refuse_quantised
+from shardtune.trainers.lm.source import Names, SourceFiles
 
 log = logging.getLogger(__name__)
 
@@ -35,8 +36,22 @@ _SHARD_SIZE = "50GB"
 
 
 class StoredTensors(Versioned):
-    dtypes: dict[str, str]
-    """The type of each tensor in the source's files, by its name there."""
+    tensors: dict[str, tuple[str, list[int]]]
+    """The type and shape of each tensor in the source's files, by its name there."""
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> Self:
+        return cls(
+            tensors={name: (str(each.dtype).removeprefix("torch."), list(each.shape)) for name, each in tensors.items()}
+        )
+
+    def as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        """transformers transposes some stacks of experts as it loads them, and not back."""
+        if name not in self.tensors:
+            return tensor
+        dtype, shape = self.tensors[name]
+        is_transposed = tensor.ndim == 3 and list(tensor.mT.shape) == shape != list(tensor.shape)
+        return (tensor.mT if is_transposed else tensor).to(getattr(torch, dtype))
 
 
 def write_configs(
@@ -66,14 +81,13 @@ def write_side_files(files: Mapping[str, bytes], folder: Path) -> None:
 def describe_tensors(lm: PreTrainedModel, source: SourceFiles, folder: Path) -> None:
     """Note the source's names and types. Carry what the model did not load, or holds frozen in another type."""
     names, state = Names(lm), lm.state_dict(keep_vars=True)
-    dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in source.tensors.items()}
-    StoredTensors(dtypes=dtypes).write(folder / _STORED)
+    StoredTensors.of(source.tensors).write(folder / _STORED)
     carried = {
-        name: tensor.clone(memory_format=torch.contiguous_format)
+        name: tensor
         for name, tensor in source.tensors.items()
         if (own := state.get(names.place(name)[0])) is None or not (own.requires_grad or own.dtype == tensor.dtype)
     }
-    save_file(carried, folder / _CARRIED)
+    _save(carried, folder / _CARRIED)
 
 
 def write_weights(settings: LanguageModelSettings, weights: dict[str, Tensor], folder: Path) -> None:
@@ -85,18 +99,11 @@ def write_weights(settings: LanguageModelSettings, weights: dict[str, Tensor], f
         if settings.merge_lora:
             merge_adapter(folder, settings.trust_remote_code)
         return
-    dtypes, carried = {}, {}
+    stored, carried = StoredTensors(tensors={}), {}
     if (folder / _STORED).is_file():
-        dtypes = {name: getattr(torch, dtype) for name, dtype in StoredTensors.read(folder / _STORED).dtypes.items()}
-        carried = load_file(folder / _CARRIED)
-    _write_as_stored(
-        load_config(str(folder), settings.trust_remote_code),
-        settings.trust_remote_code,
-        weights,
-        dtypes,
-        carried,
-        folder,
-    )
+        stored, carried = StoredTensors.read(folder / _STORED), load_file(folder / _CARRIED)
+    lm = empty_model(load_config(str(folder), settings.trust_remote_code), settings.trust_remote_code)
+    _write_as_stored(lm, weights, stored, carried, folder)
     for name in (_STORED, _CARRIED):
         (folder / name).unlink(missing_ok=True)
 
@@ -104,10 +111,14 @@ def write_weights(settings: LanguageModelSettings, weights: dict[str, Tensor], f
 def merge_adapter(folder: Path, trust_remote_code: bool) -> None:
     """Make an adapter's folder that of a whole model."""
     base, options = str(adapter_folder.base_of(folder)), {"dtype": "auto", "trust_remote_code": trust_remote_code}
-    as_published = load_config(base, trust_remote_code)
+    refuse_quantised(as_published := load_config(base, trust_remote_code))
     lm: Any = load_pretrained(str(folder), load_config(str(folder), trust_remote_code), options, merges=True)
+    lacks_tokenizer = not any(folder.glob("tokenizer*"))
+    if lacks_tokenizer:
+        with suppress(UserError):  # a model of token shards may have none
+            load_tokenizer(base, trust_remote_code).save_pretrained(folder)
     source, config, text = (
-        SourceFiles.open(base, with_tokenizer=False),
+        SourceFiles.open(base, lacks_tokenizer),
         deepcopy(as_published),
         lm.config.get_text_config(),
     )
@@ -122,8 +133,8 @@ def merge_adapter(folder: Path, trust_remote_code: bool) -> None:
     )
     for path in folder.glob("adapter_*"):
         path.unlink()
-    dtypes = {name: tensor.dtype for name, tensor in source.tensors.items()}
-    _write_as_stored(lm.config, trust_remote_code, lm.state_dict(keep_vars=True), dtypes, source.tensors, folder)
+    empty, stored = empty_model(lm.config, trust_remote_code), StoredTensors.of(source.tensors)
+    _write_as_stored(empty, lm.state_dict(keep_vars=True), stored, source.tensors, folder)
 
 
 def write_dequantised(model: str, trust_remote_code: bool, folder: Path) -> None:
@@ -131,60 +142,69 @@ def write_dequantised(model: str, trust_remote_code: bool, folder: Path) -> None
     if quantisation_of(config) not in DEQUANTISED:
         raise UserError(f"{model} is neither an adapter nor in FP8 or MXFP4. Name a --checkpoint to export.")
     log.info("Turning the %s weights of %s to bf16.", str(quantisation_of(config)).upper(), model)
-    for each in (config, config.get_text_config()):
-        getattr(each, "quantization_config", {}).update(dequantize=True)
+    stated = quantisation_config(config)
+    stated["dequantize"], block = True, stated.get("weight_block_size")
     lm = load_pretrained(model, config, {"dtype": torch.bfloat16, "trust_remote_code": trust_remote_code})
     for each in (lm.config, lm.config.get_text_config()):
         vars(each).pop("quantization_config", None)
     write_configs(lm, config, [], folder, keeps_dtypes=False)
     load_tokenizer(model, trust_remote_code).save_pretrained(folder)
-    write_side_files(side_files_of(model, with_tokenizer=True), folder)
-    _write_as_stored(lm.config, trust_remote_code, lm.state_dict(keep_vars=True), {}, {}, folder)
+    source, empty = SourceFiles.open(model, with_tokenizer=True), empty_model(lm.config, trust_remote_code)
+    write_side_files(source.side_files, folder)
+    names, weights, plain = Names(empty), lm.state_dict(keep_vars=True), {}
+    for name, tensor in source.tensors.items():
+        if tensor.element_size() > 1 and not name.endswith(("_scale_inv", "activation_scale")):
+            plain[name] = tensor
+        elif f"{name}_scale_inv" in source.tensors and names.place(name)[0] not in weights:
+            plain[name] = _from_fp8(tensor, source.tensors[f"{name}_scale_inv"], block)
+    _write_as_stored(empty, weights, StoredTensors.of(plain), plain, folder)
+
+
+def _from_fp8(weight: Tensor, scales: Tensor, block: Sequence[int] | None) -> Tensor:
+    """For the tensors that transformers does not load. Each block has a scale, or the whole has one."""
+    for axis, size in zip((-2, -1), block or (), strict=False):
+        scales = scales.repeat_interleave(size, axis).narrow(axis, 0, weight.shape[axis])
+    return (weight.float() * scales).bfloat16()
 
 
 def _write_as_stored(
-    config: PreTrainedConfig,
-    trust_remote_code: bool,
-    weights: dict[str, Tensor],
-    dtypes: dict[str, torch.dtype],
-    carried: dict[str, Tensor],
-    folder: Path,
+    empty: PreTrainedModel, weights: dict[str, Tensor], stored: StoredTensors, carried: dict[str, Tensor], folder: Path
 ) -> None:
-    """Write the model's `weights` under the names and in the types of `dtypes`, and any others as transformers would.
+    """Write a model's `weights` as its source `stored` them, and any others as transformers would.
 
     A `carried` tensor stands for a weight that is merely its rounded copy.
     """
-    lm = empty_model(config, trust_remote_code)
-    names = Names(lm)
-    places = {stored: names.place(stored) for stored in dtypes}
-    state = {stored: weights[name] for stored, (name, part) in places.items() if not part and name in weights}
+    names = Names(empty)
+    places = {name: names.place(name) for name in stored.tensors}
+    state = {name: weights[own] for name, (own, part) in places.items() if not part and own in weights}
     taken, rest = {id(tensor) for tensor in state.values()}, {}
-    for name in sorted(weights, key=lambda name: name in lm.all_tied_weights_keys):  # a tied weight is written once
-        if id(weights[name]) not in taken:
-            taken.add(id(weights[name]))
-            rest[name] = weights[name].detach()
-    spelled = {place: stored for stored, place in places.items()}
-    state |= {
-        spelled.get(names.place(name), name): tensor for name, tensor in revert_weight_conversion(lm, rest).items()
-    }
+    for own in sorted(weights, key=lambda own: own in empty.all_tied_weights_keys):  # a tied weight is written once
+        if id(weights[own]) not in taken:
+            taken.add(id(weights[own]))
+            rest[own] = weights[own].detach()
+    spelled = {place: name for name, place in places.items()}
+    for name, tensor in revert_weight_conversion(empty, rest).items():
+        state[spelled.get(names.place(name), name)] = tensor
 
     for name, tensor in state.items():
-        is_unchanged = name in carried and torch.equal(carried[name].to(tensor.dtype), tensor)
-        state[name] = carried[name] if is_unchanged else tensor.detach().to(dtypes.get(name, tensor.dtype))
+        written = stored.as_stored(name, tensor.detach())
+        is_unchanged = name in carried and torch.equal(carried[name].to(tensor.dtype), written.to(tensor.dtype))
+        state[name] = carried[name] if is_unchanged else written
     state |= {name: tensor for name, tensor in carried.items() if places[name][0] not in weights}
-    _write_shards(state, folder)
 
-
-def _write_shards(state: dict[str, Tensor], folder: Path) -> None:
     shards = split_torch_state_dict_into_shards(state, max_shard_size=_SHARD_SIZE)
-    for file, names in shards.filename_to_tensors.items():
-        first_at = {state[name].data_ptr(): name for name in names}  # a file holds tied weights as two
-        tensors = {name: state[name].contiguous() for name in names}
-        copies = {name: tensors[name].clone() for name in names if first_at[state[name].data_ptr()] != name}
-        save_file(tensors | copies, folder / file, {"format": "pt"})
+    for file, held in shards.filename_to_tensors.items():
+        _save({name: state[name] for name in held}, folder / file)
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         write_json(folder / "model.safetensors.index.json", index)
+
+
+def _save(tensors: dict[str, Tensor], path: Path) -> None:
+    """A file holds tied weights as two."""
+    owners = {tensor.data_ptr(): name for name, tensor in tensors.items()}
+    apart = {name: each if owners[each.data_ptr()] == name else each.clone() for name, each in tensors.items()}
+    save_file({name: each.contiguous() for name, each in apart.items()}, path, {"format": "pt"})
 
 
 def _copy_dtypes(original: PreTrainedConfig, config: PreTrainedConfig) -> None:

@@ -1,11 +1,12 @@
 """Low-rank adapters, through peft: what is adapted, and putting new or stored adapters into a model."""
 
+import logging
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -19,9 +20,14 @@ from shardtune.configs.extras import import_extra
 from shardtune.configs.train import LoraSettings
 from shardtune.data.tokenizer import loading
 from shardtune.trainers.distributed.deepspeed_private import full_shape
-from shardtune.trainers.distributed.weights import expert_blocks, gathered, stacked_experts, towers
+from shardtune.trainers.distributed.weights import expert_blocks, gathered, indexers, stacked_experts, towers
+from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.vocabulary import tables
 
+log = logging.getLogger(__name__)
+
+_WITHOUT_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+"""peft refuses that layer in these, since Mamba's kernel reads its weight directly."""
 _STACKS_OF_NAME = {
     **dict.fromkeys(("gate_proj", "up_proj", "gate_up_proj", "w1", "w3"), ("gate_up_proj", "up_proj")),
     **dict.fromkeys(("down_proj", "w2"), ("down_proj",)),
@@ -38,8 +44,6 @@ def new_config(lm: PreTrainedModel, settings: LoraSettings, special_ids: Sequenc
     saved = _saved_modules(lm, modules, settings.lora_modules_to_save)
     modules = {name: part for name, part in modules.items() if not f"{name}.".startswith(_within(saved))}
     layers, stacks = _targets(lm, modules, settings)
-    if stacks and settings.lora_dropout:
-        raise UserError("Adapters on experts have no dropout. Leave out --lora_dropout, or add --lora_experts false.")
     return peft().LoraConfig(
         task_type="CAUSAL_LM",
         r=settings.lora_rank,
@@ -77,12 +81,13 @@ def stored_settings(folder: str, asked: LoraSettings) -> dict[str, Any]:
         name: getattr(config, key, None) or 0
         for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha"), ("lora_dropout", "lora_dropout"))
     }
+    merge = f"merge it: shardtune export --model {shlex.quote(folder)} --output_dir MERGED"
+    if adapter_folder.has_frozen_tables(folder):
+        raise UserError(f"{folder} holds whole embeddings that are no part of its adapter. To train it, first {merge}")
     kept = stored | {"lora_target_modules": [], "lora_modules_to_save": [], "from_scratch": False}
+    kept["lora_experts"] = bool(getattr(config, "target_parameters", None))
     if name := next((name for name, value in asked.given().items() if kept.get(name, value) != value), None):
-        raise UserError(
-            f"{folder} is an adapter, which is trained further as it is. Leave out --{name}, or first merge it: "
-            f"shardtune export --model {shlex.quote(folder)} --output_dir MERGED"
-        )
+        raise UserError(f"{folder} is an adapter, and is trained as it is. Leave out --{name}, or first {merge}")
     return stored
 
 
@@ -101,9 +106,13 @@ def is_of_base(name: str, tensor: torch.Tensor) -> bool:
 @contextmanager
 def _injecting(lm: PreTrainedModel, config: Any) -> Iterator[None]:
     unset_hf_deepspeed_config()  # or peft would gather tokens' rows itself, in a way that needs CUDA
-    read = tables(lm).values() if getattr(config, "trainable_token_indices", None) else ()
-    with gathered(weight for table in read for weight in table.parameters()):
+    targets, names = config.target_modules, dict(lm.named_modules())
+    keeps_targets = expert_blocks(lm) and not isinstance(targets, str) and all(name in names for name in targets or ())
+    targets = set(targets or ())
+    with gathered((weight for table in tables(lm).values() for weight in table.parameters()), changes=True):
         yield
+    if keeps_targets:  # peft shortens them to such as gate_proj, and in loading would take those for the experts'
+        cast(Any, lm).peft_config["default"].target_modules = targets
     for block in expert_blocks(lm).values():
         # peft adds the adapters to a copy of all experts' weights, which would be kept for the backward pass.
         if hasattr(experts := block.get_submodule("experts"), "parameter_name"):
@@ -111,8 +120,8 @@ def _injecting(lm: PreTrainedModel, config: Any) -> Iterator[None]:
 
 
 def _text_modules(lm: PreTrainedModel) -> dict[str, nn.Module]:
-    in_towers = {part for tower in towers(lm) for part in tower.modules()}
-    return {name: module for name, module in lm.named_modules() if module not in in_towers}
+    unused = {part for each in (*towers(lm), *indexers(lm)) for part in each.modules()}
+    return {name: module for name, module in lm.named_modules() if module not in unused}
 
 
 def _saved_modules(lm: PreTrainedModel, modules: dict[str, nn.Module], wanted: Sequence[str]) -> list[str]:
@@ -125,15 +134,11 @@ def _saved_modules(lm: PreTrainedModel, modules: dict[str, nn.Module], wanted: S
 
 
 def _targets(lm: PreTrainedModel, modules: dict[str, nn.Module], settings: LoraSettings) -> tuple[list[str], list[str]]:
-    """The linear layers to adapt, and the stacks of experts. Routers are left out, and so is the head, whose weight the
-    loss reads directly, as Mamba's kernel does that of its last projection."""
+    """The linear layers to adapt, and the stacks of experts. The head is left out, as the loss reads its weight."""
     wanted = [] if settings.lora_target_modules == ["all-linear"] else settings.lora_target_modules
     blocks = {name: block for name, block in expert_blocks(lm).items() if name in modules}
-    left = [f"{name}.out_proj" for name, part in modules.items() if hasattr(part, "ssm_state_size")]
-    left += [f"{name}.{router}" for name in blocks for router in ("gate", "router", "shared_expert_gate")]
-    adapts_experts = bool(wanted) if settings.lora_experts is None else settings.lora_experts
-    if not adapts_experts:
-        left += [f"{name}.experts" if hasattr(block, "self_attn") else name for name, block in blocks.items()]
+    left = [f"{name}.{router}" for name in blocks for router in ("gate", "router", "shared_expert_gate")]
+    left += [name for name in modules if name.endswith(".out_proj") and lm.config.model_type in _WITHOUT_OUT_PROJ]
     layers = [
         name
         for name, layer in modules.items()
@@ -144,17 +149,29 @@ def _targets(lm: PreTrainedModel, modules: dict[str, nn.Module], settings: LoraS
     stacks = [
         f"{name}.experts.{stack}"
         for name, block in blocks.items()
-        if adapts_experts and f"{name}.experts" in modules and (experts := stacked_experts(block))
+        if f"{name}.experts" in modules and (experts := stacked_experts(block))
         for stack, weight in experts.named_parameters(recurse=False)
         if len(full_shape(weight)) == 3
     ]
-    if not wanted:
+    if wanted:
+        of_stacks = {name: _STACKS_OF_NAME.get(name.removeprefix("experts."), (name,)) for name in wanted}
+        others = [name for name in wanted if not any(_ends_in(stack, of_stacks[name]) for stack in stacks)]
+        _check_known("--lora_target_modules", others, layers, [*layers, *stacks], "layer that can be adapted")
+        layers = [name for name in layers if _ends_in(name, wanted)]
+        stacks = [stack for stack in stacks if any(_ends_in(stack, endings) for endings in of_stacks.values())]
+
+    if settings.lora_experts and stacks and settings.lora_dropout:
+        raise UserError("Adapters on experts have no dropout. Leave out --lora_dropout, or --lora_experts.")
+    is_implied = settings.lora_experts is None and bool(wanted)
+    if is_implied and stacks and settings.lora_dropout:
+        if lm.device.type == "meta":  # in the plan, and not again as weights load
+            log.warning("The experts get no adapters, as those can have no --lora_dropout.")
+    elif is_implied or settings.lora_experts:
         return layers, stacks
-    of_stacks = {name: _STACKS_OF_NAME.get(name.removeprefix("experts."), (name,)) for name in wanted}
-    others = [name for name in wanted if not any(_ends_in(stack, of_stacks[name]) for stack in stacks)]
-    _check_known("--lora_target_modules", others, layers, [*layers, *stacks], "layer that can be adapted")
-    chosen = [stack for stack in stacks if any(_ends_in(stack, endings) for endings in of_stacks.values())]
-    return [name for name in layers if _ends_in(name, wanted)], chosen
+    of_experts = [f"{name}.experts" if hasattr(block, "self_attn") else name for name, block in blocks.items()]
+    if not (layers := [name for name in layers if not name.startswith(_within(of_experts))]):
+        raise UserError("Without the experts, --lora_target_modules names no layer.")
+    return layers, []
 
 
 def _check_known(flag: str, wanted: Sequence[str], names: list[str], shown: list[str], what: str) -> None:

@@ -31,7 +31,7 @@ from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.trees.branches import Branches
 from shardtune.trainers.lm.trees.flex import FlexTree, shared_memory
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
-from shardtune.trainers.lm.trees.recurrence import ScanCall, band_depth, recorded_scans
+from shardtune.trainers.lm.trees.recurrence import ScanCall, band_depths, recorded_scans
 from shardtune.trainers.lm.trees.support import NOT_EVERY_LAYER, check_windows
 from shardtune.trainers.lm.trees.varlen import VarlenTree
 
@@ -194,10 +194,11 @@ def _refuse_unless_causal(model: LanguageModel, ranks: Ranks) -> None:
     In 16 bits both texts are of one length, as the rounding of another kernel must not refuse a model.
     """
     ids = probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids.astype(np.int64)
-    start, rest = np.split(ids, [-_MODEL_PROBE_UNIT])
+    ids = ids[: max(getattr(model.text_config, "max_position_embeddings", None) or 0, 0) or None]
+    start, rest = np.split(ids, [max(2, 2 * len(ids) // 3)])
     rows, other = padded_rows([Sample(start, 1)]), rest[:0] if model.lm.dtype == torch.float32 else 0 * rest
     found, expected = (_own_losses(model, rows | {"ids": np.append(start, end)[None]}, ranks) for end in (rest, other))
-    if expected.std() > 0 and obstacle(partial(compare, "", found, expected, model.lm.dtype), ranks):
+    if len(expected.unique()) > 1 and obstacle(partial(compare, "", found, expected, model.lm.dtype), ranks):
         raise UserError(f"{type(model.lm).__name__} is not causal: its predictions depend on the tokens after them.")
 
 
@@ -233,7 +234,8 @@ def check_kernel(make_tree: MakeTree, layer: Layer, device: torch.device, dense:
 @torch.enable_grad()
 def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None:
     """Compare a recurrence in bands with one on whole paths, which hands on no state. Its inputs repeat the call's."""
-    depth = torch.as_tensor(probe_forest(band_depth(device) // 2 + 1).batch()["depth"], device=device)
+    shallowest = band_depths(device)[-1]
+    depth = torch.as_tensor(probe_forest(shallowest // 2 + 1).batch()["depth"], device=device)
     drawn = torch.arange(len(depth), device=device) % call.nodes
     inputs: list[Tensor] = []
 
@@ -246,10 +248,10 @@ def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None
     arguments, keywords = tree_map_only(Tensor, spread, (call.arguments, call.keywords))
 
     def results(size: int) -> list[Tensor]:
-        output = tree_leaves(call.run(*arguments, **keywords, branches=Branches(depth, 0, size)))[0]
+        output = tree_leaves(call.run(*arguments, **keywords, branches=Branches(depth, 0, [size])))[0]
         return [output.detach(), *torch.autograd.grad(output.float().square().sum(), inputs, materialize_grads=True)]
 
-    for found, expected in zip(results(band_depth(device)), results(4 * band_depth(device)), strict=True):
+    for found, expected in zip(results(shallowest), results(4 * shallowest), strict=True):
         if expected.any():
             compare("a recurrence in bands", found, expected, dtype, "that on whole paths")
 

@@ -1,6 +1,7 @@
 """What can be seen to be untrainable in a model before its weights load."""
 
 import shlex
+from typing import Any
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -14,25 +15,29 @@ DEQUANTISED = ("fp8", "mxfp4")
 """The methods that `export` turns to bf16."""
 
 
+def quantisation_config(config: PreTrainedConfig) -> dict[str, Any]:
+    stated = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+    return next(filter(None, stated), {})
+
+
 def quantisation_of(config: PreTrainedConfig) -> str | None:
-    stated = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
-    return str(stated.get("quant_method", "an unknown method")) if stated else None
+    return str(stated.get("quant_method", "an unknown method")) if (stated := quantisation_config(config)) else None
 
 
 def refuse_quantised(config: PreTrainedConfig) -> None:
     """transformers could dequantise as it loads, but only with the whole model in the host memory of every rank."""
     if not (method := quantisation_of(config)):
         return
-    mend = "Train its original in 16 bits."
+    mend = "Use its original in 16 bits."
     if method in DEQUANTISED:
         command = f"shardtune export --model {shlex.quote(str(config.name_or_path))} --output_dir BF16"
         method, mend = (
             method.upper(),
-            f"Turn them to bf16 once, which needs no GPU, and train that folder:\n  {command}",
+            f"Turn them to bf16 once, which needs no GPU, and use that folder:\n  {command}",
         )
-    raise UserError(f"{config.name_or_path} has quantised weights ({method}), which cannot be trained. {mend}")
+    raise UserError(
+        f"{config.name_or_path} has quantised weights ({method}), which can be neither trained nor merged into. {mend}"
+    )
 
 
 def trainable_model(settings: TrainSettings, config: PreTrainedConfig, vocabulary: Vocabulary) -> PreTrainedModel:

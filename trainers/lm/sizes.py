@@ -10,13 +10,13 @@ from shardtune.trainers.distributed.weights import count_parameters, decoder_lay
 from shardtune.trainers.estimate.memory import Footprint, bytes_of
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import loss
+from shardtune.trainers.lm.trees.branches import MOST_REPEATS
 from shardtune.trainers.lm.trees.mixers import mixers_of
 
 _BYTES_PER_LOGIT = 12
 """A logit and its gradient in 16 bits, and the logit and its log-softmax in fp32."""
 _TENSORS_PER_CHANNEL = {"convolution": 7, "recurrence": 10}
 """What a mixer keeps for the backward pass, for each channel of its convolution."""
-_REPEATS_IN_BANDS = 1.5
 
 
 class _Layer(NamedTuple):
@@ -35,6 +35,8 @@ def footprint_of(lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths)
     passes = 2 if settings.use_lora else 3  # forward; backward to the inputs; backward to the weights
     trains_head = any(weight.requires_grad for weight in lm.get_output_embeddings().parameters())
     on_paths = [mixer for layer in modules for mixer in mixers_of(layer)] if paths.mixers == "paths" else []
+    # peft makes a copy of a table with its trained rows in it, and so the copy's gradient too.
+    copied = sum(count_parameters(part) for name, part in lm.named_modules() if name.endswith(".token_adapter"))
     whole = [*modules, *expert_blocks(lm).values()]
     return Footprint(
         count_parameters(lm),
@@ -47,7 +49,8 @@ def footprint_of(lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths)
         attention_flops=12 * sum(layer.query_width for layer in layers),
         row_logit_bytes=settings.max_length * text.vocab_size * _BYTES_PER_LOGIT,
         chunk_logit_bytes=loss.LOGITS_AT_ONCE * _BYTES_PER_LOGIT,
-        head_gradient_bytes=4 * head * (trains_head and (settings.precision != "fp32" or settings.use_lora)),
+        head_gradient_bytes=4 * head * (trains_head and (settings.precision != "fp32" or settings.use_lora))
+        + 2 * copied * size,
         repeated_token_flops=2 * (passes + 1) * sum(map(count_parameters, on_paths)),
         paths=paths,
     )
@@ -88,7 +91,7 @@ def _mixer_values(mixer: nn.Module, paths: FastPaths) -> float:
     channels = sum(part.out_channels for part in mixer.children() if isinstance(part, nn.Conv1d))
     if not any(name.endswith("A_log") for name, _ in mixer.named_parameters()):
         return channels * _TENSORS_PER_CHANNEL["convolution"]
-    return channels * _TENSORS_PER_CHANNEL["recurrence"] * (_REPEATS_IN_BANDS if paths.trees else 1)
+    return channels * _TENSORS_PER_CHANNEL["recurrence"] * (MOST_REPEATS if paths.trees else 1)
 
 
 def _attention_widths(config: Any) -> tuple[int, int]:

@@ -38,12 +38,8 @@ class SourceFiles:
                 shards = sorted(set(json.loads(found.read_bytes())["weight_map"].values()))
                 files = [found.with_name(shard) for shard in shards]
             tensors = {name: tensor for file in files for name, tensor in load_state_dict(str(file)).items()}
-        return cls(tensors, side_files_of(model, with_tokenizer))
-
-
-def side_files_of(model: str, with_tokenizer: bool) -> dict[str, bytes]:
-    names = _SIDE_FILES + _TOKENIZER_FILES * with_tokenizer
-    return {name: file.read_bytes() for name in names if (file := _file(model, name))}
+        names = _SIDE_FILES + _TOKENIZER_FILES * with_tokenizer
+        return cls(tensors, {name: file.read_bytes() for name in names if (file := _file(model, name))})
 
 
 class Names:

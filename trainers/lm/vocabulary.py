@@ -65,7 +65,7 @@ def is_untrained_and_frozen(lm: Any, token: int) -> bool:
     """Pre-training leaves the head's rows for tokens that it never saw all alike, or at zero. Call it on all ranks."""
     head = lm.get_output_embeddings()
     trained_rows = head.token_adapter.token_indices["default"] if hasattr(head, "token_adapter") else None
-    if token in trained_rows if trained_rows else head.weight.requires_grad:
+    if token in trained_rows if trained_rows else any(weight.requires_grad for weight in head.parameters()):
         return False
     with gathered(head.parameters()):
         weight: Tensor = head.weight.detach()

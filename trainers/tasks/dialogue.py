@@ -46,7 +46,7 @@ class DialogueTask(LanguageTask):
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
         self.tokenizer.chat_template = self._choose_template()
-        self.template = ChatTemplate(self.tokenizer, in_data=settings.special_tokens)
+        self.template = ChatTemplate(self.tokenizer, in_data=self._tokens_in_data())
         self.stop_ids = [self.template.end_of_turn_id, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
@@ -69,12 +69,11 @@ class DialogueTask(LanguageTask):
     def expected_paths(self) -> FastPaths:  # type: ignore[override]
         return expected_paths(self.empty_lm, self.settings.max_length, self.settings.packing)
 
-    @classmethod
-    def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
+    def _tokens_in_data(self) -> list[str]:
         """A model that was trained with special tokens in its data goes on so."""
-        path = Path(settings.model) / PROMPTING
-        tokens = Prompting.read(path).special_tokens if path.is_file() and not settings.tokenizer else []
-        return super().defaults(settings) | {"special_tokens": tokens}
+        path = Path(self.settings.model) / PROMPTING
+        earlier = Prompting.read(path).special_tokens if path.is_file() else []
+        return list(dict.fromkeys([*earlier, *self.settings.special_tokens]))
 
     def _choose_template(self) -> str:
         """The template that is trained on, and exported, so that inference needs no setting to match it."""

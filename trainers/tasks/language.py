@@ -43,15 +43,29 @@ class LanguageTask(Task):
         self.vocabulary = Vocabulary.of(settings.model, self.config)
         if settings.special_tokens:
             self.vocabulary = self.vocabulary.with_tokens(settings.special_tokens, self.tokenizer)
-            if self.vocabulary.new_ids and (self.base != settings.model or isinstance(settings, EvalSettings)):
-                raise UserError(f"{settings.model} was not trained with all of these --special_tokens. Leave them out.")
+            self._check_special_tokens()
         self.vocab_size = self.vocabulary.size
         if settings.use_lora:
             lora.peft()  # if it is missing, say so before weights load
 
+    def _check_special_tokens(self) -> None:
+        """Scoring changes no model, and an adapter is trained further as it is."""
+        model, is_scored = self.settings.model, isinstance(self.settings, EvalSettings)
+        is_adapter = self.base != model
+        rows_stay_frozen = (
+            is_adapter
+            and not (is_scored or adapter_folder.whole_tables(model))
+            and not adapter_folder.trained_tokens(model).issuperset(self.vocabulary.special_ids)
+        )
+        if rows_stay_frozen or (self.vocabulary.new_ids and (is_adapter or is_scored)):
+            merge = ", or first merge the adapter with `export --model`" * (not is_scored)
+            raise UserError(f"{model} was not trained with all of these --special_tokens. Leave them out{merge}.")
+
     @cached_property
     def empty_lm(self) -> PreTrainedModel:
         """This and what follows from it are lazy, since a preview needs none of it."""
+        if not self.settings.from_scratch and not isinstance(self.settings, EvalSettings):
+            refuse_quantised(self.config)
         return trainable_model(self.settings, self.config, self.vocabulary)
 
     @cached_property
@@ -70,10 +84,7 @@ class LanguageTask(Task):
 
     @classmethod
     def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
-        config = load_config(settings.model, settings.trust_remote_code)
-        if not settings.from_scratch and not isinstance(settings, EvalSettings):
-            refuse_quantised(config)
-        config = config.get_text_config()
+        config = load_config(settings.model, settings.trust_remote_code).get_text_config()
         positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or settings.max_length
         if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")

@@ -25,6 +25,8 @@ def plain_balance(folder):
             scores, _, chosen = (torch.cat(each) for each in zip(*routed[router], strict=True))
             routed[router].clear()
             probabilities, experts = scores if "Gemma" in type(router).__name__ else scores.softmax(1), scores.shape[1]
+            if "Deepseek" in type(router).__name__:
+                probabilities = scores.sigmoid() / scores.sigmoid().sum(1, keepdim=True)
             uneven += experts * (probabilities.mean(0) * shares.get(router, 1 / experts)).sum() / len(routers)
             shares[router] = chosen.flatten().bincount(minlength=experts) / chosen.numel()
         losses.append(uneven.item())

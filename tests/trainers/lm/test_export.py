@@ -104,7 +104,13 @@ def small_shards():
 
 @pytest.mark.parametrize(
     ("family", "precision", "use_lora"),
-    [("deepseek_v3", "bf16", False), ("qwen3_5", "bf16", False), ("gpt2", "fp32", False), ("qwen3_5", "fp32", True)],
+    [
+        ("deepseek_v3", "bf16", False),
+        ("qwen3_5", "bf16", False),
+        ("gpt2", "fp32", False),
+        ("qwen3_5", "fp32", True),
+        ("qwen3_vl_moe", "fp32", False),
+    ],
 )
 def test_what_goes_in_comes_out(tmp_path, shardtune, family, precision, use_lora):
     """As such models are published: mixed types, a head for later tokens that is not loaded, old names, side files."""
@@ -116,6 +122,8 @@ def test_what_goes_in_comes_out(tmp_path, shardtune, family, precision, use_lora
     tensors["mtp.fc.weight"] = torch.randn(4, 4).half()
     if family == "gpt2":
         tensors["lm_head.weight"] = tensors["wte.weight"].clone()
+    if family == "qwen3_vl_moe":
+        tensors |= {name: each.mT.contiguous() for name, each in tensors.items() if ".experts." in name}
     restore(source, tensors, dtype="bfloat16")
     side_files = {
         name: f"{{}} {name}" for name in ("preprocessor_config.json", "video_preprocessor_config.json", "LICENSE")
@@ -175,11 +183,16 @@ def in_mxfp4(tensors):
 @pytest.mark.parametrize(("family", "quantise"), [("qwen3_moe", in_fp8), ("gpt_oss", in_mxfp4)])
 def test_quantised_weights_are_refused_with_a_command_that_turns_them_to_bf16(tmp_path, shardtune, family, quantise):
     source = tiny.save_model(tmp_path / "source", family, hidden_size=32, intermediate_size=32)
-    stored, meant, config = quantise(stored_tensors(source))
+    tensors = stored_tensors(source) | {"mtp.up_proj.weight": torch.randn(8, 16), "mtp.norm.weight": torch.randn(8)}
+    stored, meant, config = quantise({name: tensor.bfloat16() for name, tensor in tensors.items()})
     restore(source, stored, quantization_config=config)
     data = tiny.write_jsonl("items.jsonl", tiny.chats(3))
     refused = shardtune("plan", model=source, data=data)
     assert (refused.status, f"shardtune export --model {source} --output_dir BF16" in refused.err) == (2, True)
+
+    assert shardtune("preview", model=source, data=data).status == 0
+    tiny.write_text("adapter_config.json", json.dumps({"base_model_name_or_path": str(source)}))
+    assert "quantised weights" in shardtune("export", model=tmp_path, output_dir="merged").err
 
     printed = shardtune("export", model=source, output_dir="BF16")
     assert f"Turning the {config['quant_method'].upper()} weights" in printed.err, printed.err

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -8,8 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import cuda_path, tiny
 from tests.support.families import layout_of, load_published
-from tests.support.jobs import train
-from tests.support.reference import OPTIMIZER, replies, reply_loss, small_buckets, train_plainly
+from tests.support.jobs import Job, train
+from tests.support.reference import OPTIMIZER, mean_loss, replies, reply_loss, small_buckets, train_plainly
 
 ITEMS = tiny.chats(4, seed=1)
 IDS = torch.arange(12)[None]
@@ -98,6 +99,12 @@ def samples_of(folder):
             {"lora_target_modules": "v_proj", "modules_to_save": "lm_head"},
             {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
         ),
+        (
+            "granite_hybrid",
+            2,
+            {},
+            {"target_modules": ["in_proj", "out_proj", "input_linear", "output_linear", *SEVEN[:4]]},
+        ),
         ("qwen3_5", 3, {}, {"target_modules": r".*language_model.*(proj|in_proj_\w+)"}),
         ("mistral3", 2, {"lora_target_modules": SEVEN}, {"target_modules": r".*language_model.*proj"}),
         ("nemotron_h", 3, {}, {"target_modules": ["in_proj", *SEVEN[:4]]}),
@@ -158,11 +165,53 @@ def test_an_adapter_from_elsewhere_is_trained_further_as_it_is(models, shardtune
     ("flags", "message"),
     [
         ({"modules_to_save": "lmhead"}, "Did you mean lm_head?"),
-        ({"lora_target_modules": SEVEN, "lora_dropout": 0.1}, "Adapters on experts have no dropout"),
-        ({"lora_target_modules": SEVEN, "lora_experts": False}, "gate_proj is no layer that can be adapted"),
+        ({"lora_experts": True, "lora_dropout": 0.1}, "Adapters on experts have no dropout"),
+        ({"lora_target_modules": "up_proj", "lora_experts": False}, "Without the experts"),
     ],
 )
 def test_what_cannot_be_adapted_is_refused_before_weights_load(models, shardtune, flags, message):
     data = tiny.write_jsonl("items.jsonl", ITEMS)
     printed = shardtune("plan", model=models("qwen3_moe"), data=data, use_lora=True, **flags)
     assert (printed.status, message in printed.err) == (2, True), printed.err
+
+
+def test_the_usual_seven_with_dropout_leave_the_experts_out_and_say_so(models, shardtune):
+    flags = {
+        "model": models("qwen3_moe"),
+        "data": tiny.write_jsonl("items.jsonl", ITEMS),
+        "use_lora": True,
+        "json": True,
+    }
+    printed = shardtune("plan", **flags, lora_target_modules=SEVEN, lora_dropout=0.05)
+    assert printed.err.count("The experts get no adapters") == 1
+    assert printed.json()["trained_parameters"] == shardtune("plan", **flags).json()["trained_parameters"]
+
+
+@pytest.mark.multiprocess
+def test_the_usual_seven_load_again_on_a_deep_mixture_with_shared_experts(tmp_path):
+    """peft shortens a list of twenty layers or more."""
+    source, data = (
+        tiny.save_model(tmp_path / "source", "glm4_moe", num_hidden_layers=4),
+        tiny.write_jsonl("items.jsonl", ITEMS),
+    )
+    first = train(1, model=source, data=data, val_data=data, lora_target_modules=SEVEN, **SMALL)
+    second = train(1, model=first.folder / "model", data=data, val_data=data, extractor="expanded", **OPTIMIZER)
+    assert second.column("val/loss")[0] == pytest.approx(min(first.column("val/loss")), abs=1e-5)
+    model = PeftModel.from_pretrained(load_published(source), second.folder / "model")
+    assert mean_loss(model, samples_of(source)) == pytest.approx(min(second.column("val/loss")), abs=1e-5)
+
+
+@pytest.mark.multiprocess
+def test_an_adapter_with_its_bases_resized_embeddings_is_scored_and_merged_but_not_trained(models, shardtune, tmp_path):
+    torch.manual_seed(0)
+    (base := load_published(models("qwen3"))).resize_token_embeddings(400, mean_resizing=False)
+    model = get_peft_model(base, LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    flags = {"model": tmp_path / "adapter", "data": tiny.write_jsonl("items.jsonl", ITEMS), "extractor": "expanded"}
+    assert "first merge it" in shardtune("plan", **flags).err
+
+    scored = Job(2, command="eval", **flags, deepspeed=small_buckets(3), json=True).finish()
+    assert shardtune("export", model=tmp_path / "adapter", output_dir="merged").status == 0
+    expected = mean_loss(model, samples_of("merged"))
+    assert json.loads(scored.output.splitlines()[-1])["loss"] == pytest.approx(expected, abs=1e-5)
+    assert mean_loss(load_published("merged"), samples_of("merged")) == pytest.approx(expected, abs=1e-5)

@@ -3,13 +3,16 @@
 Nodes are in depth-first order, so each is on the way to the next leaf at or after it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+MOST_REPEATS = 2
+"""Bands are made shallower, as far as they can be, until their rows have at most so many times the forest's nodes."""
 
 
 class Bands(NamedTuple):
@@ -24,9 +27,9 @@ class Bands(NamedTuple):
 
 
 class Branches:
-    def __init__(self, depth: Tensor, reach: int, band_depth: int) -> None:
-        """`reach` is the most earlier tokens that a convolution reads."""
-        self.depth, self.band_depth = depth, band_depth
+    def __init__(self, depth: Tensor, reach: int, band_depths: Sequence[int]) -> None:
+        """`reach` is the most earlier tokens that a convolution reads. `band_depths` descend."""
+        self.depth, self.band_depths = depth, band_depths
         self.nodes = torch.arange(len(depth), device=depth.device)
         self.is_leaf = F.pad(depth.diff() != 1, (0, 1), value=True)
         self._by_depth = (depth * len(depth) + self.nodes).sort().values
@@ -47,8 +50,11 @@ class Branches:
 
     @cached_property
     def bands(self) -> Bands:
-        size = min(self.band_depth, int(self.depth.max()) + 1)
-        tips = self.nodes[self.is_leaf | (self.depth % size == size - 1)]
+        for band_depth in self.band_depths:
+            size = min(band_depth, int(self.depth.max()) + 1)
+            tips = self.nodes[self.is_leaf | (self.depth % size == size - 1)]
+            if len(tips) * size <= MOST_REPEATS * len(self.nodes):
+                break
         band, order = (self.depth[tips] // size).sort(stable=True)
         row_of_tip, counts = order.argsort(), band.bincount()
         rows = self._ancestors(tips[order, None], band[:, None] * size + torch.arange(size).to(band))

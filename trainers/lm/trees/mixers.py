@@ -79,7 +79,7 @@ class Mixers:
         """What the model is to hand down to its layers for this forest."""
         if not self.method:
             return {}
-        self.branches = Branches(depth, self.reach, recurrence.band_depth(depth.device))
+        self.branches = Branches(depth, self.reach, recurrence.band_depths(depth.device))
         return {"branches": self.branches} if self.method == "nodes" else {}
 
     def _on_paths(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -62,9 +62,9 @@ def recorded_scans() -> Iterator[Iterable[ScanCall]]:
         _listeners.pop()
 
 
-def band_depth(device: torch.device) -> int:
+def band_depths(device: torch.device) -> list[int]:
     """A branch repeats its band's part of the trunk, and the bands run one after another. A GPU wants few calls."""
-    return 32 if device.type == "cpu" else 256
+    return [32] if device.type == "cpu" else [256, 128, 64]
 
 
 def wrap_functions(file: ModuleType) -> None:
@@ -115,7 +115,7 @@ def _scan(scan: Scan, own: Callable[..., Any], *arguments: Any, branches: Branch
         copies = tree_map_only(Tensor, Tensor.clone, (arguments, named))
         calls[own] = ScanCall(partial(_scan, scan, own), copies[0], copies[1], len(places))
     counts = [len(each) for each in parents]
-    named |= {scan.gives_state: True, "chunk_size": min(named.get("chunk_size", 64), branches.band_depth)}
+    named |= {scan.gives_state: True, "chunk_size": min(named.get("chunk_size", 64), branches.band_depths[-1])}
 
     def by_band(value: Any) -> Any:
         if isinstance(value, Tensor) and value.shape[:2] == (1, len(places)):

@@ -48,20 +48,20 @@ def values_for(depth):
 @given(forests, st.integers(1, 5))
 def test_a_convolution_reads_each_nodes_ancestors(forest, size):
     values, weight = values_for(forest[0]), torch.randn(2, size, dtype=torch.float64)
-    found = wrapped().causal_conv1d_fn(values.mT, weight, branches=Branches(forest[0], size - 1, 4)).mT
+    found = wrapped().causal_conv1d_fn(values.mT, weight, branches=Branches(forest[0], size - 1, [4])).mT
     assert_is_that_of_each_path(found, lambda path: convolve(path.mT, weight).mT, values, forest)
 
 
-@given(forests, st.sampled_from([1, 2, 5, 64]))
-def test_a_recurrence_goes_on_from_each_nodes_parent(forest, band_depth):
+@given(forests, st.sampled_from([[1], [2], [5], [64], [16, 8, 4]]))
+def test_a_recurrence_goes_on_from_each_nodes_parent(forest, band_depths):
     values = values_for(forest[0])
-    found, _ = wrapped().torch_chunk_gated_delta_rule(values, branches=Branches(forest[0], 0, band_depth))
+    found, _ = wrapped().torch_chunk_gated_delta_rule(values, branches=Branches(forest[0], 0, band_depths))
     assert_is_that_of_each_path(found, lambda path: scan(path)[0], values, forest)
 
 
 @given(forests)
 def test_paths_give_each_node_once_in_groups_no_larger_than_the_forest(forest):
-    values, groups = values_for(forest[0]), list(Branches(forest[0], 0, 4).paths())
+    values, groups = values_for(forest[0]), list(Branches(forest[0], 0, [4]).paths())
     assert all(rows.numel() <= len(forest[0]) for rows, _ in groups)
     found = torch.cat([scan(values[0][rows])[0].flatten(0, 1)[places] for rows, places in groups])[None]
     assert_is_that_of_each_path(found, lambda path: scan(path)[0], values, forest)
