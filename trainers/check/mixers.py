@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from shardtune.trainers.check.catalogue import Place, Wrong
 from shardtune.trainers.distributed.hardware import has_bf16
 from shardtune.trainers.lm.checks import Mismatch, compare
-from shardtune.trainers.lm.probe import probe_forest
+from shardtune.trainers.lm.head_probe import probe_forest
 from shardtune.trainers.lm.trees.mixers import Mixers
 from shardtune.trainers.lm.trees.recurrence import band_depths
 

@@ -24,7 +24,7 @@ from shardtune.trainers.lm.trees.mixers import Mixers
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, lm: PreTrainedModel, objective: Objective = supervised, router_loss: float = 0.0) -> None:
+    def __init__(self, lm: PreTrainedModel, objective: Objective = supervised, *, router_loss: float = 0.0) -> None:
         import deepspeed  # slow to import, and not needed for a plan
 
         super().__init__()
@@ -40,7 +40,7 @@ class LanguageModel(nn.Module):
         self.balance = Balance(blocks, router_loss) if (blocks := routed_blocks(lm.get_decoder())) else None
         self.head_loss = HeadLoss.of(self.text_config)
         head = lm.get_output_embeddings()
-        self.chunks_logits = isinstance(getattr(head, "original_module", head), nn.Linear)  # peft may have wrapped it
+        self.chunks_logits = _ends_in_plain_head(lm)
         if self.chunks_logits:
             # Calling the head once per chunk would make ranks with different counts of chunks gather differently.
             # This has ZeRO-3 gather it once, for the whole of this module's forward and backward passes.
@@ -126,6 +126,14 @@ class LanguageModel(nn.Module):
             yield
         finally:
             self.use_trees(used_trees)
+
+
+def _ends_in_plain_head(lm: PreTrainedModel) -> bool:
+    """Any other weight after the last layer, such as a scale that starts at 1, would get no gradient from chunks."""
+    head = lm.get_output_embeddings()
+    known = {*lm.base_model.parameters(), *head.parameters()}
+    is_linear = type(getattr(head, "original_module", head)).forward is nn.Linear.forward  # peft may have wrapped it
+    return is_linear and all(weight in known for weight in lm.parameters() if weight.requires_grad)
 
 
 def _track_input(

@@ -1,31 +1,25 @@
-"""Start-up checks of the chunked loss and of tree attention against the model's own forward pass.
+"""Start-up checks of prefix trees, and of their kernels, against the model's own forward pass.
 
 A path that fails or disagrees on any rank is left by all, and the record says why.
 """
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardtune.configs.errors import UserError
 from shardtune.data.dialogue.batches import padded_rows
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
-from shardtune.data.examples import Batch
 from shardtune.trainers.distributed.deepspeed_private import is_partitioned
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths, Kernel, MixerMethod
 from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
 from shardtune.trainers.lm.compiling import room_for_graphs
-from shardtune.trainers.lm.loss import scores_of
+from shardtune.trainers.lm.head_probe import MODEL_PROBE_UNIT, own_losses, probe_forest, token_losses
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
 from shardtune.trainers.lm.trees.branches import Branches
@@ -41,57 +35,9 @@ Layer = tuple[tuple[torch.Size, ...], torch.dtype, Rules]
 """A layer's call of attention: the shapes of query, key, value and any sinks, their type, and its rules."""
 MakeTree = Callable[[Tensor, Tensor], Tree]
 
-_MODEL_PROBE_UNIT = 4
-_MAGNIFICATION = 16
 _KERNEL_PROBE_UNIT = 140  # so that branches cross the kernel's blocks, and a trunk fills one
 _PADDED = "Training on padded batches, without packing or shared prefixes: %s."
 _KERNEL_NAMES = {"flex": "the compiled FlexAttention kernel", "varlen": "variable-length FlashAttention"}
-
-
-def choose_head(model: LanguageModel, paths: FastPaths, ranks: Ranks) -> FastPaths:
-    """Compute logits in chunks if that gives the model's own. A model that cannot be trained is refused."""
-    _refuse_unless_causal(model, ranks)
-
-    def check() -> None:
-        if not model.chunks_logits:
-            raise Mismatch("the model's head is not a linear layer")
-        rows = padded_rows(probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples)
-        compare("the chunked loss", _losses(model, rows, ranks), _own_losses(model, rows, ranks), model.lm.dtype)
-        with _magnified_logits(model):
-            compare(
-                "the chunked loss of large logits",
-                _losses(model, rows, ranks),
-                _own_losses(model, rows, ranks),
-                model.lm.dtype,
-            )
-        _check_head_gradients(model, ranks.device)
-
-    if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
-        log.warning("Computing logits for all tokens, which takes more memory: %s.", reason)
-    model.chunks_logits = reason is None
-    return _with_mixer_kernels(paths.but({"chunked_logits": reason}, chunked_logits=not reason), model, ranks.device)
-
-
-@contextmanager
-def _magnified_logits(model: LanguageModel) -> Iterator[None]:
-    """A cap on the logits that we do not know of would hardly show in small ones."""
-    head_loss = model.head_loss
-    model.head_loss = replace(head_loss, scale=head_loss.scale * _MAGNIFICATION)
-    try:
-        with model.lm.get_output_embeddings().register_forward_hook(lambda _, __, logits: logits * _MAGNIFICATION):
-            yield
-    finally:
-        model.head_loss = head_loss
-
-
-def _with_mixer_kernels(paths: FastPaths, model: LanguageModel, device: torch.device) -> FastPaths:
-    if not model.mixers.modules:
-        return paths
-    reason = None if wants_kernel(device) else "they need a GPU"
-    if not reason and (missing := model.mixers.missing_kernels()):
-        reason = f"{' and '.join(missing)} {'are' if missing[1:] else 'is'} not installed"
-        log.warning("Convolutions and recurrences run as plain PyTorch, which is much slower: %s.", reason)
-    return paths.but({"mixer_kernels": reason}, mixer_kernels=not reason)
 
 
 def choose_trees(
@@ -101,8 +47,8 @@ def choose_trees(
     if not paths.trees:
         log.warning(_PADDED, paths.why_not["trees"])
         return paths
-    forest = probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size)
-    expected = _own_losses(model, padded_rows(forest.samples), ranks)
+    forest = probe_forest(MODEL_PROBE_UNIT, model.text_config.vocab_size)
+    expected = own_losses(model, padded_rows(forest.samples), ranks)
     layers: list[Layer] = []
 
     def check_dense(method: MixerMethod | None) -> None:
@@ -110,7 +56,7 @@ def choose_trees(
         model.mixers.method, model.make_tree = method, partial(_Recording, layers)
         model.use_trees(True)
         with recorded_scans() as scans:
-            losses = _losses(model, forest.batch(), ranks)
+            losses = token_losses(model, forest.batch(), ranks)
         _check_layers(model, layers, max_length)
         compare("the loss on a prefix tree", losses, expected, model.lm.dtype)
         for scan in scans:
@@ -153,12 +99,12 @@ def _shorten_last_mlp(model: LanguageModel, forest: Forest, ranks: Ranks) -> str
     if (last_mlp := LastMlp.of(model.lm)) is None:
         return "the last layer has no plain MLP"
     replies = Forest.of([Sample(sample.ids, len(sample.ids) - 2) for sample in forest.samples]).batch()
-    expected = _losses(model, replies, ranks)
+    expected = token_losses(model, replies, ranks)
     model.last_mlp = last_mlp
     last_mlp.install()
 
     def check() -> None:
-        compare("the loss", _losses(model, replies, ranks), expected, model.lm.dtype)
+        compare("the loss", token_losses(model, replies, ranks), expected, model.lm.dtype)
 
     if reason := obstacle(check, ranks, gathers=is_partitioned(model)):
         model.last_mlp = None
@@ -186,20 +132,6 @@ def tree_makers(
 def wants_kernel(device: torch.device) -> bool:
     """FlexAttention has a backward pass on CUDA only."""
     return device.type == "cuda"
-
-
-def _refuse_unless_causal(model: LanguageModel, ranks: Ranks) -> None:
-    """Padding follows a sample and has no mask, so no token may depend on those after it.
-
-    In 16 bits both texts are of one length, as the rounding of another kernel must not refuse a model.
-    """
-    ids = probe_forest(_MODEL_PROBE_UNIT, model.text_config.vocab_size).samples[0].ids.astype(np.int64)
-    ids = ids[: max(getattr(model.text_config, "max_position_embeddings", None) or 0, 0) or None]
-    start, rest = np.split(ids, [max(2, 2 * len(ids) // 3)])
-    rows, other = padded_rows([Sample(start, 1)]), rest[:0] if model.lm.dtype == torch.float32 else 0 * rest
-    found, expected = (_own_losses(model, rows | {"ids": np.append(start, end)[None]}, ranks) for end in (rest, other))
-    if len(expected.unique()) > 1 and obstacle(partial(compare, "", found, expected, model.lm.dtype), ranks):
-        raise UserError(f"{type(model.lm).__name__} is not causal: its predictions depend on the tokens after them.")
 
 
 def _check_layers(model: LanguageModel, layers: list[Layer], max_length: int) -> None:
@@ -256,23 +188,6 @@ def check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> None
             compare("a recurrence in bands", found, expected, dtype, "that on whole paths")
 
 
-@torch.enable_grad()
-def _check_head_gradients(model: LanguageModel, device: torch.device) -> None:
-    """The check uses random weights, since a backward pass through partitioned ones is DeepSpeed's alone to make."""
-    head, generator = model.head_loss, torch.Generator(device).manual_seed(0)
-    hidden, weight = (
-        (torch.randn(rows, 32, device=device, generator=generator) / 2).to(model.lm.dtype).requires_grad_()
-        for rows in (77, 201)
-    )
-    labels = torch.randint(len(weight), (len(hidden),), device=device, generator=generator)
-    plainly = F.cross_entropy(scores_of(hidden @ weight.T, head.scale, head.cap), labels, reduction="sum")
-    found, expected = (
-        torch.autograd.grad(loss, (hidden, weight)) for loss in (head(hidden, labels, weight, None), plainly)
-    )
-    for ours, own in zip(found, expected, strict=True):
-        compare("the chunked loss's gradient", ours, own, model.lm.dtype)
-
-
 class _Recording(DenseTree):
     def __init__(self, layers: list[Layer], depth: Tensor, end: Tensor) -> None:
         super().__init__(depth, end)
@@ -282,24 +197,3 @@ class _Recording(DenseTree):
         shapes = tuple(each.shape for each in (query, key, value, sinks) if each is not None)
         self.layers.append((shapes, query.dtype, rules))
         return super().attend(query, key, value, rules, sinks)
-
-
-def probe_forest(unit: int, vocabulary: int = 1000) -> Forest:
-    """Two trees of arbitrary tokens, one of which branches twice."""
-    parts = np.random.default_rng(0).integers(min(vocabulary, 1000), size=(7, unit), dtype=np.int32)
-    paths = ([0, 1, 2], [0, 1, 3], [0, 4], [5, 6])
-    return Forest.of([Sample(parts[path].ravel(), prompt_length=1) for path in paths])
-
-
-def _losses(model: LanguageModel, batch: Batch, ranks: Ranks) -> Tensor:
-    tensors = {name: torch.as_tensor(array, device=ranks.device) for name, array in batch.items()}
-    losses: Tensor = model(**tensors, objective=lambda losses: {"each": losses()})["each"]
-    return losses
-
-
-def _own_losses(model: LanguageModel, rows: Batch, ranks: Ranks) -> Tensor:
-    chunks_logits, model.chunks_logits = model.chunks_logits, False
-    try:
-        return _losses(model, rows, ranks)
-    finally:
-        model.chunks_logits = chunks_logits

@@ -24,8 +24,9 @@ from shardtune.data.examples import Batch, Layout
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compile_probe import descending
+from shardtune.trainers.lm.head_probe import choose_head
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_head, choose_trees
+from shardtune.trainers.lm.probe import choose_trees
 from shardtune.trainers.lm.trees.support import expected_paths
 from shardtune.trainers.lm.vocabulary import is_untrained_and_frozen
 from shardtune.trainers.tasks.base import DataSummary

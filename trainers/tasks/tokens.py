@@ -20,8 +20,8 @@ from shardtune.data.tokens.shards import is_shard
 from shardtune.data.tokens.windows import Windows
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.lm.head_probe import choose_head
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.probe import choose_head
 from shardtune.trainers.tasks.base import DataSummary
 from shardtune.trainers.tasks.language import LanguageTask
 

@@ -2,11 +2,15 @@
 
 import pytest
 import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from shardtune.trainers.lm.model import LanguageModel
 from tests.support import tiny
 from tests.support.families import layout_of, stored_tensors
 from tests.support.reference import assert_follows
 from tests.support.same_update import ITEMS, plain_curve, run
+from tests.support.shrunk import tiny_model
 
 pytestmark = pytest.mark.multiprocess
 
@@ -78,3 +82,15 @@ def test_a_recurrence_that_is_wrong_in_bands_runs_on_paths(models):
     assert (finished.paths["trees"], finished.paths["mixers"]) == (True, "paths")
     assert "a recurrence in bands differs" in finished.paths["why_not"]["nodes"]
     assert_follows(finished, plain_curve(models("qwen3_next")))
+
+
+@pytest.mark.parametrize(("model_type", "chunks"), [("dory", False), ("recurrent_gemma", True)])
+def test_what_follows_the_head_is_not_lost_in_chunks(model_type, chunks):
+    """One has a learnt scale that starts at 1, and the other a cap under a name of its own."""
+    tokens = {"vocab_size": 352, "pad_token_id": 350}
+    lm = tiny_model(model_type, getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]), tokens)
+    model, ids = LanguageModel(lm), torch.arange(5, 25)[None]
+    own = torch.nn.functional.cross_entropy(lm(ids, use_cache=False).logits[0, :-1], ids[0, 1:], reduction="sum")
+    losses = model(ids, ids[0, 1:], torch.arange(19))["loss"], own
+    assert model.chunks_logits == chunks
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, [*lm.lm_head.parameters()])) for loss in losses))
