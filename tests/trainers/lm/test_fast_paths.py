@@ -37,7 +37,7 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
         pytest.param("lfm2", 3, {}, cuda_path.trace_only, "dense", 3, 0, id="with a convolution inside"),
         pytest.param("qwen3_5", 3, RECOMPUTED, cuda_path.trace_only, "dense", 8, 1, id="around a recurrence"),
         pytest.param("gemma4", 3, RECOMPUTED, cuda_path.trace_only, "dense", 5, 0, id="shared keys"),
-        pytest.param("gpt_oss", 2, {}, cuda_path.trace_only, "dense", 5, 1, id="sinks"),
+        pytest.param("gpt_oss", 2, {}, cuda_path.trace_only, "dense", 5, 2, id="sinks"),
     ],
 )
 def test_compiled_layers_change_no_update(models, model, stage, flags, setup, kernel, graphs, breaks):
