@@ -6,7 +6,9 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.zero import engine_config
+from shardtune.trainers.distributed.weights import decoder_layers
 from shardtune.trainers.lm.balance import routed_blocks, router_of
 from shardtune.trainers.lm.loading import empty_like_trained
 from shardtune.trainers.lm.vocabulary import Vocabulary
@@ -47,6 +49,13 @@ def trainable_model(settings: TrainSettings, config: PreTrainedConfig, vocabular
         raise UserError(f"{type(lm).__name__} has no head that predicts tokens.")
     if settings.activation_checkpointing and not lm.supports_gradient_checkpointing:
         raise UserError(f"{type(lm).__name__} does not support --activation_checkpointing.")
+    trained = [weight for layer in decoder_layers(lm) for weight in layer.parameters() if weight.requires_grad]
+    if (
+        len(set(trained)) < len(trained)
+        and not isinstance(settings, EvalSettings)
+        and engine_config(settings, 1, 1)["zero_optimization"]["stage"] == 3
+    ):
+        raise UserError(f"{type(lm).__name__}'s layers share weights, so ZeRO-3 fails on it. Use --deepspeed zero2.")
     if settings.router_aux_loss_coef and not [router_of(block) for block in routed_blocks(lm.get_decoder())]:
         raise UserError(f"--router_aux_loss_coef needs transformers' own experts, and {type(lm).__name__} has none.")
     return lm
