@@ -39,6 +39,8 @@ class Person(NamedTuple):
     tools: str = ""
     """A JSON list of the tools that they may call."""
     history: tuple[str, ...] = ()
+    template_kwargs: str = ""
+    """A JSON object of variables for the chat template."""
 
     @property
     def identity(self) -> str:
