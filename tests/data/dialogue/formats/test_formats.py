@@ -70,7 +70,7 @@ def test_each_format_gives_the_same_samples_from_each_kind_of_file(name):
 
 
 def test_the_manuals_examples_give_their_replies():
-    page = (tiny.ROOT / "docs" / "dialogue.md").read_text(encoding="utf-8")
+    page = (tiny.ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
     targets = make(saved("".join(re.findall(r"```json\n(.*?)```", page, re.DOTALL)))).targets()
     assert targets[:4] == ["Get your boots.", "2", "4.5", "Just after six."]
     assert targets[4:] == ["Maud.", "La marée est haute.", "In 1874.", "The tern."]
