@@ -1,42 +1,21 @@
 """All items of a job, grouped into conversations and split. Their text stays on disk."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
-from pydantic import BaseModel, Field
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import DialogueDataSettings
+from shardtune.data.dialogue.counts import Counts
 from shardtune.data.dialogue.extractors import Extracted, continuations, earlier_replies, expanded
 from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.dialogue.history import History, Timelines
 from shardtune.data.dialogue.split import Conversations, hold_out
 from shardtune.data.dialogue.spool import Spool
 from shardtune.data.io.progress import progress
-
-
-class Counts(BaseModel):
-    """items + derived = samples kept + samples dropped. A record that cannot be read counts as an item."""
-
-    items: int = 0
-    conversations: int = 0
-    conversations_in_both: int = 0
-    derived: int = 0
-    derivable: int = 0
-    """What `derived` is under the expanded extractor."""
-    derivable_from_messages: int = 0
-    items_without_target: int = 0
-    target_turns: int = 0
-    samples_with_profile: int = 0
-    samples_with_history: int = 0
-    dropped: Counter[str] = Field(default_factory=Counter)
-    truncated: Counter[str] = Field(default_factory=Counter)
-    first_fault: str = ""
-    highest_id: int = 0
 
 
 class DialogueCorpus:

@@ -10,7 +10,8 @@ from typing import Any
 
 from shardtune.configs.errors import UserError, listed
 from shardtune.configs.train import DialogueDataSettings
-from shardtune.data.dialogue.corpus import Counts, DialogueCorpus
+from shardtune.data.dialogue.corpus import DialogueCorpus
+from shardtune.data.dialogue.counts import Counts
 from shardtune.data.dialogue.extractors import Extracted
 from shardtune.data.dialogue.history import History
 from shardtune.data.dialogue.items import Person

@@ -105,33 +105,8 @@ class DialogueTask(LanguageTask):
         if not layout.trees:
             lines[-1] = f"Tokens an epoch: {tokens:,}, with nothing shared"
         has_more = counts.derivable_from_messages or counts.derivable >= counts.items
-        return DataSummary(facts, [*lines, *self._notes()], {"extractor": "expanded" if has_more else "continuation"})
-
-    def _notes(self) -> Iterator[str]:
-        """Notes on where the data is not used as its owner may expect."""
-        counts, settings = self.counts, self.settings
-        if counts.first_fault:
-            yield f"The first bad record: {counts.first_fault}"
-        if counts.conversations_in_both:
-            yield f"{counts.conversations_in_both:,} conversations are in --val_data and --data, flattering val/loss."
-        if counts.items_without_target:
-            yield (
-                f"In {counts.items_without_target:,} items no speaker of the context is known to be the target. "
-                "--target_speaker names one."
-            )
-        if settings.target_speaker and not counts.target_turns:
-            yield f"--target_speaker {settings.target_speaker} speaks in no context. Is it spelled right?"
-        if settings.ablation.use_history and not counts.samples_with_history:
-            yield "No sample has any history: no person has an earlier answer in another conversation."
-        if settings.ablation.use_profile and not settings.ablation.use_context and not counts.samples_with_profile:
-            yield f"No sample has a profile, which --ablation_config {settings.ablation_config} relies on."
-        if counts.derivable_from_messages and not counts.derived:
-            yield (
-                f"Hint: only the last reply of each conversation is trained, and {counts.derivable_from_messages:,} "
-                "earlier assistant replies are not. --extractor expanded trains on all of them."
-            )
-        elif counts.derivable - counts.derived >= counts.items:
-            yield f"Hint: --extractor expanded would give up to {counts.items + counts.derivable:,} samples."
+        lines += counts.notes(self.settings)
+        return DataSummary(facts, lines, {"extractor": "expanded" if has_more else "continuation"})
 
     def _tokens_computed(self, layout: Layout) -> int:
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""

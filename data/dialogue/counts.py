@@ -1,0 +1,53 @@
+"""The account of what became of the data, which is kept with the samples in the cache."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from pydantic import BaseModel, Field
+
+from shardtune.configs.dialogue import SampleSettings
+
+
+class Counts(BaseModel):
+    """items + derived = samples kept + samples dropped. A record that cannot be read counts as an item."""
+
+    items: int = 0
+    conversations: int = 0
+    conversations_in_both: int = 0
+    derived: int = 0
+    derivable: int = 0
+    """What `derived` is under the expanded extractor."""
+    derivable_from_messages: int = 0
+    items_without_target: int = 0
+    target_turns: int = 0
+    samples_with_profile: int = 0
+    samples_with_history: int = 0
+    dropped: Counter[str] = Field(default_factory=Counter)
+    truncated: Counter[str] = Field(default_factory=Counter)
+    first_fault: str = ""
+    highest_id: int = 0
+
+    def notes(self, settings: SampleSettings) -> Iterator[str]:
+        """Notes on where the data is not used as its owner may expect."""
+        if self.first_fault:
+            yield f"The first bad record: {self.first_fault}"
+        if self.conversations_in_both:
+            yield f"{self.conversations_in_both:,} conversations are in --val_data and --data, flattering val/loss."
+        if self.items_without_target:
+            yield (
+                f"In {self.items_without_target:,} items no speaker of the context is known to be the target. "
+                "--target_speaker names one."
+            )
+        if settings.target_speaker and not self.target_turns:
+            yield f"--target_speaker {settings.target_speaker} speaks in no context. Is it spelled right?"
+        if settings.ablation.use_history and not self.samples_with_history:
+            yield "No sample has any history: no person has an earlier answer in another conversation."
+        if settings.ablation.use_profile and not settings.ablation.use_context and not self.samples_with_profile:
+            yield f"No sample has a profile, which --ablation_config {settings.ablation_config} relies on."
+        if self.derivable_from_messages and not self.derived:
+            yield (
+                f"Hint: only the last reply of each conversation is trained, and {self.derivable_from_messages:,} "
+                "earlier assistant replies are not. --extractor expanded trains on all of them."
+            )
+        elif self.derivable - self.derived >= self.items:
+            yield f"Hint: --extractor expanded would give up to {self.items + self.derivable:,} samples."
