@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from shardtune.configs.base import FullPath, Settings
 from shardtune.configs.errors import suggestion
@@ -67,6 +68,14 @@ class SampleSettings(Settings):
     enable_thinking: bool | None = Field(
         None, description="The thinking switch of templates that have one. Default: the template's own."
     )
+    chat_template_kwargs: dict[str, JsonValue] = Field(
+        default_factory=dict, description="Variables for the template, as JSON or as in: reasoning_effort=low."
+    )
+
+    @property
+    def template_variables(self) -> dict[str, JsonValue]:
+        thinking = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+        return self.chat_template_kwargs | thinking
 
     @property
     def ablation(self) -> Ablation:
@@ -98,6 +107,24 @@ class SampleSettings(Settings):
     @classmethod
     def _read_ablations(cls, value: Any) -> Any:
         return json.loads(value) if isinstance(value, str) else value
+
+    @field_validator("chat_template_kwargs", mode="before")
+    @classmethod
+    def _read_variables(cls, value: Any) -> Any:
+        """JSON, as Python prints it, and NAME=VALUE pairs are all YAML, or nearly."""
+        if not isinstance(value, str):
+            return value
+        text = value if value.lstrip().startswith("{") else "{" + re.sub(r"[\s,]*(\w+)=", r", \1: ", value)[1:] + "}"
+        try:
+            return yaml.safe_load(text)
+        except yaml.YAMLError as error:
+            raise ValueError('write {"NAME": VALUE} or NAME=VALUE') from error
+
+    @model_validator(mode="after")
+    def _check_thinking(self) -> Self:
+        if self.template_variables | self.chat_template_kwargs != self.template_variables:
+            raise ValueError("--enable_thinking and --chat_template_kwargs disagree. Keep one.")
+        return self
 
     @model_validator(mode="after")
     def _check_ablation(self) -> Self:

@@ -1,4 +1,4 @@
-"""Tokenised samples on disk: one flat array of ids, and a table of where each sample lies in it."""
+"""Tokenised samples on disk, as a tree: each stores only what it does not have in common with the one before."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,13 +9,22 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.storage.rows import Rows
+from shardtune.data.storage.rows import Rows, on_host
 from shardtune.data.storage.stored_array import StoredArray
 
 Ids = NDArray[np.int32]
 
 _ID = np.dtype("<i4")
-_ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("prompt_length", "<i4"), ("conversation", "<i8")])
+_ROW = np.dtype(
+    [
+        ("start", "<i8"),  # where its own ids lie
+        ("shared", "<i4"),  # how many ids come before those
+        ("parent", "<i8"),  # the sample whose own ids hold the last of the shared ones
+        ("length", "<i4"),
+        ("prompt_length", "<i4"),
+        ("conversation", "<i8"),
+    ]
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,11 @@ class Samples:
 
         return cls(Rows([stored(folder / f"{split}.ids", _ID)]), stored(folder / f"{split}.table", _ROW).map())
 
+    @property
+    def tokens(self) -> int:
+        """The tokens of the samples one by one."""
+        return int(self.table["length"].sum(dtype=np.int64))
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -46,20 +60,42 @@ class Samples:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Sample:
-        start, length, prompt_length, _ = self.table[index].item()
-        return Sample(self.ids.read(start, start + length), prompt_length)
+        start, shared, parent, length, prompt_length, _ = self.table[index].item()
+        if not shared:
+            return Sample(self.ids.read(start, start + length), prompt_length)
+        offsets, counts = [start - shared], [length - shared]
+        while stop := shared:
+            start, shared, parent, *_ = self.table[parent].item()
+            offsets.append(start - shared)
+            counts.append(stop - shared)
+        return Sample(on_host(self.ids.take(np.repeat(offsets[::-1], counts[::-1]) + np.arange(length))), prompt_length)
 
 
 class SampleWriter:
     def __init__(self, folder: Path, split: str, files: ExitStack) -> None:
         self.ids = files.enter_context((folder / f"{split}.ids").open("wb"))
         self.table = files.enter_context((folder / f"{split}.table").open("wb"))
-        self.samples = self.tokens = self.highest_id = 0
+        self.samples = self.stored = self.highest_id = 0
+        self.latest: Ids = np.empty(0, _ID)
+        self.path: list[tuple[int, int]] = []
+        """The samples whose own ids make up the latest, each after its count of shared ones."""
 
-    def add(self, prompt: list[int], target: list[int], conversation: int) -> None:
-        ids = np.array(prompt + target, _ID)
-        self.ids.write(ids.tobytes())
-        self.table.write(np.array([(self.tokens, len(ids), len(prompt), conversation)], _ROW).tobytes())
-        self.samples += 1
-        self.tokens += len(ids)
-        self.highest_id = max(self.highest_id, int(ids.max()))
+    def add(self, sample: Sample, conversation: int) -> None:
+        shared = common_length(self.latest, sample.ids)
+        while self.path and self.path[-1][0] >= shared:
+            self.path.pop()
+        parent, own = self.path[-1][1] if self.path else -1, sample.ids[shared:].astype(_ID)
+        self.ids.write(own.tobytes())
+        row = (self.stored, shared, parent, len(sample.ids), sample.prompt_length, conversation)
+        self.table.write(np.array([row], _ROW).tobytes())
+        self.path.append((shared, self.samples))
+        self.latest, self.samples, self.stored = sample.ids, self.samples + 1, self.stored + len(own)
+        self.highest_id = int(own.max(initial=self.highest_id))
+
+
+def common_length(left: Ids, right: Ids) -> int:
+    """How many ids both begin with."""
+    length = min(len(left), len(right))
+    differs = left[:length] != right[:length]
+    first = int(differs.argmax()) if length else 0
+    return first if length and differs[first] else length

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.dialogue.samples import Ids, Sample
+from shardtune.data.dialogue.samples import Sample, common_length
 from shardtune.data.examples import Batch
 
 
@@ -33,7 +33,7 @@ class Forest:
         if share_prefixes:
             firsts = sorted(range(0, len(samples), group_size), key=lambda first: samples[first].ids.tobytes())
             samples = [sample for first in firsts for sample in samples[first : first + group_size]]
-            shared[1:] = [_common_length(before.ids, after.ids) for before, after in pairwise(samples)]
+            shared[1:] = [common_length(before.ids, after.ids) for before, after in pairwise(samples)]
         return cls(samples, np.array([len(sample.ids) for sample in samples], np.int64), shared, group_size)
 
     @property
@@ -93,10 +93,3 @@ class Forest:
         end[path[:open_length]] = written
         labels = np.concatenate([sample.ids[sample.prompt_length :] for sample in self.samples], dtype=np.int64)
         return {"ids": ids[None], "loss_at": np.concatenate(loss_at), "labels": labels, "depth": depth, "end": end}
-
-
-def _common_length(left: Ids, right: Ids) -> int:
-    length = min(len(left), len(right))
-    differs = left[:length] != right[:length]
-    first = int(differs.argmax())
-    return first if differs[first] else length

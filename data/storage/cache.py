@@ -75,25 +75,26 @@ def cached(
     max_samples: int | None,
     key: Mapping[str, Any],
     build: Callable[[Path], dict[str, Any]],
+    later_key: Mapping[str, Any] | None = None,
     **versions: int,
 ) -> Entry:
     """The entry for `key`, which must hold all that decides its content. `build` fills a folder if there is none.
 
-    `versions` are those of the code in `build`. A new one makes a new entry with the same fingerprint.
+    `versions` are those of the code in `build`. A new one makes a new entry with the same fingerprint, and so does a
+    new `later_key`, which holds what has come to decide the content since the first runs were stored.
 
     Whoever takes the lock first builds. The others wait on a file lock, which has no time limit and dies with its
     holder, and not in a collective.
     """
 
-    def digest(layout: int, code: Mapping[str, int]) -> str:
+    def digest(layout: int, code: Mapping[str, Any]) -> str:
         described = json.dumps([layout, block_size, max_samples, {**key, **code}], sort_keys=True)
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     fingerprint = digest(1, dict.fromkeys(versions, 1))  # as the first checkpoints have it
     name = re.sub(r"[^\w.-]+", "-", name)[:40]
-    folder = (
-        cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{digest(FORMAT_VERSION, versions)}"
-    )
+    content = digest(FORMAT_VERSION, {**(later_key or {}), **versions})
+    folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{content}"
 
     if (facts := facts_if_whole(folder)) is None:
         with writing(cache_dir), _waiting_for(build_lock(folder), folder):

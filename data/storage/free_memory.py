@@ -7,6 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardtune.data.storage.container import cgroups
+
 # The controller as /proc/self/cgroup names it -> the names of its limit, its use and its file cache.
 _CGROUP_VERSIONS = {
     "": ("memory.max", "memory.current", ("active_file", "inactive_file")),
@@ -27,16 +29,6 @@ def free_on_device(device: torch.device) -> int | None:
         return None
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info(device)[0]
-
-
-def cgroups(root: Path) -> Iterator[tuple[str, Path]]:
-    """The controllers' names, empty under version 2, and a folder, for the process's own groups and all above them.
-    Slurm and Kubernetes set their limits on any of these."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, group = line.split(":", 2)
-        own = Path(group.lstrip("/"))
-        yield from ((controllers, root / "sys/fs/cgroup" / controllers / level) for level in (own, *own.parents))
 
 
 def _free_in_cgroups(root: Path) -> Iterator[int]:

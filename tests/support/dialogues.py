@@ -1,5 +1,6 @@
 """Dialogue data as it is prepared, without a model."""
 
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import cache
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.preparation import prepare_dialogues
-from shardtune.data.dialogue.render.template import ChatTemplate
+from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate, with_variables
 from tests.support import tiny
 
 BRIEF = (
@@ -20,6 +21,24 @@ BRIEF = (
 @cache
 def template_of(source=BRIEF, markers=("<|im_start|>", "<|im_end|>")):
     return ChatTemplate(tiny.tokenizer(source, markers))
+
+
+MARKER = re.compile(
+    r"<\|[\w\"]+\|?>|<\w+\|>|<\uff5c[^\uff5c<>]+\uff5c>|<\w+_of_\w+>|</?assistant>|</?think>|</?tool_(?:call|response)>"
+    r"|\[/?[A-Z_]{4,}\]"
+)
+"""What the families' own tokenizers have as single tokens."""
+
+
+@cache
+def stock(name):
+    """A stock template, such as "qwen3" or "qwen3 without thinking", over a tiny tokenizer that has its markers."""
+    family, _, switch = name.partition(" ")
+    source = PLAIN_TEMPLATE if name == "plain" else tiny.stock_template(family)
+    tokenizer = tiny.tokenizer(source, sorted(set(MARKER.findall(source))))
+    if switch:
+        tokenizer.chat_template = with_variables(tokenizer, {"enable_thinking": switch == "with thinking"})
+    return ChatTemplate(tokenizer)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from shardtune.data.storage.free_memory import cgroups
+from shardtune.data.storage.container import cpu_quotas
 from shardtune.trainers.distributed.ranks import Ranks
 
 
@@ -16,17 +16,8 @@ def cores_of_rank(ranks: Ranks, root: Path = Path("/")) -> int:
     """This rank's share of the cores that it may run on, within its container's quota. Call it on all ranks."""
     own, first = os.sched_getaffinity(0), ranks.rank - ranks.local_rank
     users = Counter(core for cores in ranks.gather(own)[first : first + ranks.local_size] for core in cores)
-    shares = [sum(1 / users[core] for core in own), *(quota / ranks.local_size for quota in _cpu_quotas(root))]
+    shares = [sum(1 / users[core] for core in own), *(quota / ranks.local_size for quota in cpu_quotas(root))]
     return max(torch.get_num_threads(), round(min(shares)))
-
-
-def _cpu_quotas(root: Path) -> Iterator[float]:
-    for controllers, folder in cgroups(root):
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        with suppress(OSError, ValueError):  # another controller's folder, or the quota is "max"
-            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
-            if quota > 0:
-                yield quota / period
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
-from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate, with_variables
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch, Layout
@@ -34,7 +34,7 @@ from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
 
-_SAMPLES_TO_MEASURE = 20_000
+_SAMPLES_TO_MEASURE, _TOKENS_TO_MEASURE = 20_000, 50_000_000
 
 
 class DialogueTask(LanguageTask):
@@ -46,12 +46,13 @@ class DialogueTask(LanguageTask):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self.tokenizer.chat_template = self._choose_template()
+        self._choose_template()
         self.template = ChatTemplate(self.tokenizer, in_data=self._tokens_in_data())
-        self.stop_ids = [self.template.end_of_turn_id, *self.stop_ids]
+        self.stop_ids = [*self.template.stop_ids, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
         self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.entry.fingerprint
+        self.lengths = prepared.lengths
         self.cache_entry = prepared.entry  # held, so that `cache prune` spares it
         self.data_versions = prepared.entry.versions
         if self.counts.highest_id >= self.vocab_size:
@@ -76,48 +77,59 @@ class DialogueTask(LanguageTask):
         earlier = Prompting.read(path).special_tokens if path.is_file() else []
         return list(dict.fromkeys([*earlier, *self.settings.special_tokens]))
 
-    def _choose_template(self) -> str:
-        """The template that is trained on, and exported, so that inference needs no setting to match it."""
+    def _choose_template(self) -> None:
+        """The template that is trained on is exported, so that inference needs no setting to match it."""
         if self.settings.chat_template:
-            template = read_text(self.settings.chat_template)
-        elif self.tokenizer.chat_template:
-            template = self.tokenizer.get_chat_template()
-        else:
+            self.tokenizer.chat_template = read_text(self.settings.chat_template)
+        elif not self.tokenizer.chat_template:
             log.info("%s has no chat template, so a plain one is used and exported with it.", self.settings.model)
-            template = PLAIN_TEMPLATE
-        if (thinking := self.settings.enable_thinking) is None:
-            return template
-        return f"{{%- set enable_thinking = enable_thinking | default({str(thinking).lower()}) %}}{template}"
+            self.tokenizer.chat_template = PLAIN_TEMPLATE
+        self.tokenizer.chat_template = with_variables(self.tokenizer, self.settings.template_variables)
 
     def summary(self, layout: Layout) -> DataSummary:
         counts, train, val = self.counts, len(self.train), len(self.val or ())
         expansion = (train + val) / counts.items
-        tokens, computed = len(self.train.samples.ids), self._tokens_computed(layout)
+        tokens, computed = self.train.samples.tokens, self._tokens_computed(layout)
         facts = counts.model_dump(include={"items", "conversations", "items_without_target", "dropped", "truncated"})
         facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
         lines = [
             f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} samples "
             f"({self.settings.extractor}, expansion x{expansion:.2f}): {train:,} train, {val:,} validation",
-            f"Dropped: {_by_reason(counts.dropped)}. Truncated: {_by_reason(counts.truncated)}.",
-            f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > _SAMPLES_TO_MEASURE)}{computed:,} "
+            self._losses(),
+            f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > self._samples_to_measure)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
         if not layout.trees:
             lines[-1] = f"Tokens an epoch: {tokens:,}, with nothing shared"
         has_more = counts.derivable_from_messages or counts.derivable >= counts.items
-        lines += counts.notes(self.settings)
+        if whole := self.lengths.to_keep(1):
+            facts["max_length_to_keep"] = {"95%": self.lengths.to_keep(0.95) or self.settings.max_length, "all": whole}
+        lines += self._notes()
         return DataSummary(facts, lines, {"extractor": "expanded" if has_more else "continuation"})
+
+    def _losses(self) -> str:
+        return f"Dropped: {_by_reason(self.counts.dropped)}. Truncated: {_by_reason(self.counts.truncated)}."
+
+    def _notes(self) -> list[str]:
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        return [*self.counts.notes(self.settings), *filter(None, [self.lengths.advice(positions)])]
+
+    @cached_property
+    def _samples_to_measure(self) -> int:
+        return min(_SAMPLES_TO_MEASURE, _TOKENS_TO_MEASURE * len(self.train) // self.train.samples.tokens)
 
     def _tokens_computed(self, layout: Layout) -> int:
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""
         size, alone, packed = self.settings.total_batch_size, 0, 0
-        for start in range(0, min(len(self.train), _SAMPLES_TO_MEASURE), size):
+        for start in range(0, min(len(self.train), self._samples_to_measure), size):
             samples = self.train.chosen(1, range(start, start + size))
             alone += sum(len(sample.ids) for sample in samples)
             packed += sum(part.tokens for part in self.train.pack(samples, layout))
-        return round(len(self.train.samples.ids) * packed / alone)
+        return round(self.train.samples.tokens * packed / alone)
 
     def previews(self) -> Iterator[dict[str, Any]]:
+        for line in (self._losses(), *self._notes()):
+            log.info(line)
         for split, examples in (("train", self.train), ("val", self.val)):
             for sample in examples.samples if examples else ():
                 yield self.preview(split, sample.ids.tolist(), sample.prompt_length)
@@ -125,11 +137,11 @@ class DialogueTask(LanguageTask):
     def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
         settings, paths = self.settings, choose_head(model, self.expected_paths, ranks)
         paths = choose_trees(model, paths, batch_size, settings.max_length, settings.dropout, ranks)
-        if settings.use_lora and is_untrained_and_frozen(model.lm, self.template.end_of_turn_id):
+        if settings.use_lora and is_untrained_and_frozen(model.lm, self.template.stop_ids[0]):
             log.warning(
                 "The model was never trained on its end-of-turn token, and LoRA leaves that frozen, so it will never "
                 "learn to stop. Add --special_tokens %s to train that token, or --lora_modules_to_save lm_head.",
-                shlex.quote(self.decode([self.template.end_of_turn_id])),
+                shlex.quote(self.decode(self.template.stop_ids[:1])),
             )
         return self.compiled(model, self._probe_batches(batch_size, bool(paths.trees)), paths, ranks)
 
@@ -161,7 +173,7 @@ class DialogueTask(LanguageTask):
 
     def _last_words(self, prompt: list[int]) -> str:
         """The last line of the last message."""
-        return self.decode(prompt).removesuffix(self.template.after_last_message).rpartition("\n")[2]
+        return self.decode(prompt).removesuffix(self.template.usual.cue).rpartition("\n")[2]
 
 
 def _by_reason(counts: Counter[str]) -> str:

@@ -34,8 +34,8 @@ def prompt_ids(
     if turns and turns[0].role == "system":
         who = who._replace(task=turns.pop(0).text)
     renderer = Renderer(ChatTemplate(tokenizer, prompting.opening_turn, prompting.special_tokens), prompting)
-    prompt = renderer.prompter.prompt(Item(tuple(turns), Turn("assistant", ""), prefix, who))
-    ids, _ = renderer.fitted(prompt, prompting.max_length - reply_tokens)
-    if not ids:
+    prompt = renderer.prompter.prompt(Item(tuple(turns), Turn("assistant", ""), person=who))
+    ids, _ = renderer.fitted(prompt, prompting.max_length - reply_tokens, prefix)
+    if not len(ids):
         raise UserError(f"The prompt and {reply_tokens} more tokens do not fit in the model's {prompting.max_length}.")
-    return ids
+    return list(ids.tolist())

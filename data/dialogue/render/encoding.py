@@ -2,27 +2,36 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 
+import numpy as np
+
+from shardtune.data.dialogue.render.search import last_true
+from shardtune.data.dialogue.render.tags import ANY_TAG
+from shardtune.data.dialogue.samples import Ids
 from shardtune.data.tokenizer import Tokenizer
 
 CUT = "\ud800"
 """The text after this mark is encoded apart, as a model generates it. Text that was read holds no lone surrogate."""
 
-_INSIDE_A_TURN = re.compile(r"</?(think|tool_call|tool_response)>")  # data holds them as text, and means the tokens
+NO_IDS: Ids = np.empty(0, np.int32)
+
 _KEPT_CHARS = 1 << 21
 _CHARS_AT_ONCE = 1 << 19  # a tokenizer needs about a hundred bytes for each
-_CHANGING_PIECES = 4  # the last message and the generation prompt
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, frame: str, in_data: Sequence[str] = ()) -> None:
-        """`frame` is a rendered conversation, which shows the tokens that the template puts around turns."""
+    def __init__(self, tokenizer: Tokenizer, frame: str, source: str, in_data: Sequence[str] = ()) -> None:
+        """`frame` is a rendered conversation, which shows the tokens that the template `source` puts around turns."""
         self.tokenizer = tokenizer
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
-        markers = [t for t in added if t.content in frame or (t.special and t.content not in in_data)]
-        markers = [token for token in markers if not _INSIDE_A_TURN.fullmatch(token.content)]
-        self.markers = re.compile(_any_of(token.content for token in markers))
+        markers = [
+            token
+            for token in added
+            if token.content in frame or ((token.special or token.content in source) and token.content not in in_data)
+            if not ANY_TAG.fullmatch(token.content)  # data holds these as text, and means the tokens
+        ]
+        self.markers = re.compile(any_of(token.content for token in markers))
 
         # A tokenizer splits text at these tokens before all else, so splitting there first changes no id.
         seams = (
@@ -33,45 +42,29 @@ class PromptEncoder:
             and not (token.lstrip or token.normalized or token.single_word)
             and sum(token.content in other.content for other in added) == 1
         )
-        self.seams = re.compile(_any_of([CUT, *seams]))
+        self.seams = re.compile(any_of([CUT, *seams]))
 
         # SentencePiece puts a space before a text's first word, unless something stands before it.
         newline, after_newline, alone = self._tokenize(["\n", "\nword", "word"])
         adds_space = after_newline[len(newline) :] != alone
         self.anchor, self.anchor_length = ("\n", len(newline)) if adds_space else ("", 0)
 
-        self.ids_of: dict[str, list[int]] = {}
+        self.ids_of: dict[str, Ids] = {}
         self.kept_chars = 0
 
     def shield(self, text: str) -> str:
-        """Users' text stays text: a marker in it, such as <|im_end|>, is cut in two and so never becomes its token."""
-        return self.markers.sub(lambda marker: marker[0][0] + CUT + marker[0][1:], text)
+        """Users' text stays text: a marker in it, such as an end of turn, never becomes its token."""
+        return broken(self.markers, text)
 
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """A turn that several texts hold is tokenised once, and a text that continues the one before it costs only
-        what it adds."""
-        plans, head = [], ""
-        for text in texts:
-            continues = bool(head) and text.startswith(head) and self.seams.match(text, len(head)) is not None
-            pieces = self._pieces(text, len(head) if continues else 0)
-            head = text[: len(text) - sum(map(len, pieces[-_CHANGING_PIECES:]))]
-            plans.append((continues, pieces))
-        self._learn(piece for _, pieces in plans for piece in pieces)
+    def encode(self, text: str) -> Ids:
+        return np.concatenate([NO_IDS, *self.encode_each(self.pieces(text))])
 
-        encoded, head_ids = [], list[int]()
-        for continues, pieces in plans:
-            head_ids = (head_ids if continues else []) + self._joined(pieces[:-_CHANGING_PIECES])
-            encoded.append(head_ids + self._joined(pieces[-_CHANGING_PIECES:]))
-        return encoded
-
-    def _pieces(self, text: str, start: int) -> list[str]:
-        cuts = [start, *(seam.start() for seam in self.seams.finditer(text, start)), len(text)]
+    def pieces(self, text: str) -> list[str]:
+        cuts = [0, *(seam.start() for seam in self.seams.finditer(text)), len(text)]
         return [text[left:right] for left, right in pairwise(cuts) if left < right]
 
-    def _joined(self, pieces: list[str]) -> list[int]:
-        return list(chain.from_iterable(map(self.ids_of.__getitem__, pieces)))
-
-    def _learn(self, pieces: Iterable[str]) -> None:
+    def encode_each(self, pieces: Sequence[str]) -> list[Ids]:
+        """A piece that was met lately, such as a turn that several prompts hold, is not tokenised again."""
         if self.kept_chars > _KEPT_CHARS:
             self.ids_of, self.kept_chars = {}, 0
         new = [piece for piece in dict.fromkeys(pieces) if piece not in self.ids_of]
@@ -80,8 +73,9 @@ class PromptEncoder:
             batch = list(group)
             tokenized = self._tokenize([piece.replace(CUT, self.anchor) for piece in batch])
             for piece, ids in zip(batch, tokenized, strict=True):
-                self.ids_of[piece] = ids[self.anchor_length :] if piece.startswith(CUT) else ids
+                self.ids_of[piece] = np.array(ids, np.int32)[self.anchor_length * piece.startswith(CUT) :]
         self.kept_chars += sum(map(len, new))
+        return [self.ids_of[piece] for piece in pieces]
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
         if self.tokenizer.is_fast:  # the wrapper would also work out each token's place in the text
@@ -93,5 +87,38 @@ class PromptEncoder:
         return list(encoded["input_ids"])
 
 
-def _any_of(texts: Iterable[str]) -> str:
+class RunningEncoder:
+    """Encodes one text after another, each at the cost of what it does not have in common with the one before."""
+
+    def __init__(self, encoder: PromptEncoder, longest_piece: int) -> None:
+        self.encoder, self.longest_piece = encoder, longest_piece
+        self.text, self.ids = "", NO_IDS
+        self.char_starts, self.token_starts = [0], [0]
+        """Where each piece starts, and last of all where they end."""
+
+    def encode(self, text: str) -> Ids | None:
+        """None for a text with a piece that is too long to tokenise."""
+
+        def has_in_common(pieces: int) -> bool:
+            end = self.char_starts[pieces]
+            return text.startswith(self.text[:end]) and self.encoder.seams.match(text, end) is not None
+
+        count = len(self.char_starts) - 1
+        kept = last_true(has_in_common, count, guess=count - 1)
+        pieces = self.encoder.pieces(text[self.char_starts[kept] :])
+        if any(len(piece) > self.longest_piece for piece in pieces):
+            return None
+        encoded = self.encoder.encode_each(pieces)
+        self.text, self.ids = text, np.concatenate([self.ids[: self.token_starts[kept]], *encoded])
+        self.char_starts[kept:] = accumulate(map(len, pieces), initial=self.char_starts[kept])
+        self.token_starts[kept:] = accumulate(map(len, encoded), initial=self.token_starts[kept])
+        return self.ids
+
+
+def broken(markers: re.Pattern[str], text: str) -> str:
+    """`text` with each of the markers cut in two, so that neither a template nor the tokenizer sees it."""
+    return markers.sub(lambda marker: marker[0][0] + CUT + marker[0][1:], text)
+
+
+def any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, texts)) or "(?!)"

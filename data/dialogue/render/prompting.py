@@ -27,9 +27,10 @@ class Persona(BaseModel):
     task: str = ""
     tools: str = ""
     history: tuple[str, ...] = ()
+    template_kwargs: str = ""
 
     def as_person(self) -> Person:
-        return Person(self.id, self.name, self.profile, self.task, self.tools, self.history)
+        return Person(self.id, self.name, self.profile, self.task, self.tools, self.history, self.template_kwargs)
 
 
 class Prompting(Versioned):

@@ -1,20 +1,15 @@
-"""Samples -> the text of their prompts."""
+"""Samples -> the text of their prompts and targets."""
 
-import logging
-from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import pairwise
 from typing import NamedTuple
 
 from shardtune.data.dialogue.items import Item, Person, Turn
+from shardtune.data.dialogue.render.dialect import Dialect
+from shardtune.data.dialogue.render.encoding import CUT
 from shardtune.data.dialogue.render.prompting import Prompting
+from shardtune.data.dialogue.render.replies import ReplyWriter, Target
 from shardtune.data.dialogue.render.styles import OneMessage, as_chat
+from shardtune.data.dialogue.render.tags import turn_as_text
 from shardtune.data.dialogue.render.template import ChatTemplate
-
-log = logging.getLogger(__name__)
-
-_WORTH_SPLICING, _OVERLAP = 16, 3  # turns
-_SPLICES_CHECKED = 16
 
 
 class Prompt(NamedTuple):
@@ -22,67 +17,98 @@ class Prompt(NamedTuple):
 
     person: Person
     turns: list[Turn]
-    prefix: str
-    named: bool
+    named: bool = False
     """Whether several others speak in the sample's context, so that turns carry their names."""
+    instructions: tuple[int, ...] = ()
+    """In an agent's trace, where its first and its latest user turn stand."""
     cuts: tuple[str, ...] = ()
     """The reasons for which it lost something."""
 
-    def last(self, turns: int) -> "Prompt":
-        return self._replace(turns=self.turns[max(0, len(self.turns) - turns) :])
+    def last(self, count: int) -> "Prompt":
+        """The last turns. A trace also keeps its instructions, and no result is parted from its call."""
+        turns, start = self.turns, max(0, len(self.turns) - count)
+        if self.instructions and turns[start].role == "tool":
+            later = (at for at in range(start, len(turns)) if turns[at].role != "tool")
+            earlier = (at for at in range(start, -1, -1) if turns[at].role != "tool")
+            start = next(later, None) or next(earlier, 0)
+        kept = [turns[at] for at in self.instructions if at < start]
+        return self._replace(turns=kept + turns[start:], instructions=())
 
     def opens(self, other: "Prompt") -> bool:
-        return self == other._replace(turns=other.turns[: len(self.turns)])
+        return (self.person, self.named, self.turns) == (other.person, other.named, other.turns[: len(self.turns)])
+
+
+class _Said:
+    """The turns of a context that are not blank. A context that goes on from the last one costs only what it adds."""
+
+    def __init__(self) -> None:
+        self.context: tuple[Turn, ...] = ()
+        self.turns: list[Turn] = []
+        self.others: set[str] = set()
+        self.asked: list[int] = []
+        self.has_results = False
+
+    def extend(self, context: tuple[Turn, ...]) -> None:
+        for turn in context[len(self.context) :]:
+            if turn.text.strip() or turn.calls or turn.role == "tool":
+                if turn.role == "user":
+                    self.others.add(turn.speaker.casefold())
+                    self.asked.append(len(self.turns))
+                self.has_results |= turn.role == "tool"
+                self.turns.append(turn)
+        self.context = context
 
 
 class Prompter:
     def __init__(self, template: ChatTemplate, prompting: Prompting) -> None:
         self.template, self.prompting = template, prompting
         self.style = as_chat if prompting.style_template is None else OneMessage(prompting.style_template)
-        self.to_check = _SPLICES_CHECKED
+        self._said = _Said()
 
     def prompt(self, sample: Item) -> Prompt:
         """Blank turns are left out, but for the last, because a prompt ends on a user turn."""
         ablation, most = self.prompting.ablation, self.prompting.max_context_turns
         person = sample.person if ablation.use_profile else sample.person._replace(name="", profile="")
         context = sample.context if ablation.use_context else ()
-        turns = [turn for turn in context[:-1] if turn.text.strip() or turn.calls or turn.role == "tool"]
-        turns += context[-1:]
-        others = {turn.speaker for turn in turns if turn.role == "user"}
-        prompt = Prompt(person, turns, sample.prefix, named=len(set(map(str.casefold, others))) > 1)
-        return prompt if most is None or len(turns) <= most else prompt.last(most)._replace(cuts=("max_context_turns",))
+        if context[: len(self._said.context)] != self._said.context:
+            self._said = _Said()
+        said = self._said
+        said.extend(context)
+        blank = [turn for turn in context[-1:] if [turn] != said.turns[-1:]]
+        turns = said.turns + blank
+        named = len(said.others | {turn.speaker.casefold() for turn in blank if turn.role == "user"}) > 1
+        if most is not None and len(turns) > most:
+            return Prompt(person, turns[len(turns) - most :], named, cuts=("max_context_turns",))
+        instructions = sorted({*said.asked[:1], *said.asked[-1:]}) if said.has_results else []
+        return Prompt(person, turns, named, tuple(instructions))
 
     def text(self, prompt: Prompt) -> str:
-        return self.template.prompt(*self.style(prompt.person, prompt.turns, prompt.named), prompt.prefix)
+        """The template's own text, generation prompt included."""
+        return self._dialect(prompt).render(*self._fitting(prompt))
 
-    def texts(self, prompts: Sequence[Prompt]) -> list[str]:
-        """As `text`, in time that is about linear in a conversation's length where each prompt opens the next."""
-        runs: list[list[Prompt]] = []
-        for prompt in prompts:
-            if runs and len(runs[-1][-1].turns) >= _WORTH_SPLICING and runs[-1][-1].opens(prompt):
-                runs[-1].append(prompt)
-            else:
-                runs.append([prompt])
-        return [text for run in runs for text in self._spliced(run) or map(self.text, run)]
+    def with_prefix(self, prompt: Prompt, text: str, prefix: str) -> str:
+        """`text`, the prompt's own, and then the start of the reply that the model is shown."""
+        if not prefix:
+            return text
+        writer = self.writer(prompt, text)
+        return text + CUT + writer.lead + writer.dialect.shield(prefix.lstrip(writer.trims[0]))
 
-    def _spliced(self, run: list[Prompt]) -> list[str] | None:
-        """What the new turns do to the end of a short stretch is done to the end of the prompt before.
+    def target(self, prompt: Prompt, text: str, sample: Item) -> Target:
+        """What the model is to generate after `text`, the prompt's own, and the sample's prefix."""
+        reply = sample.reply if self.style is as_chat else turn_as_text(sample.reply)
+        return self.writer(prompt, text).target(reply, self._tools(prompt), after_prefix=bool(sample.prefix))
 
-        That is wrong for a template that counts its turns, so the first splices of all, and the last of each run, are
-        compared with the template's own text.
-        """
-        if len(run) < 3 or any(turn.reasoning or turn.role in ("tool", "system") for turn in run[-1].turns):
-            return None
-        texts = [self.text(run[0])]
-        for before, after in pairwise(run):
-            old = self.text(before.last(_OVERLAP))
-            new = self.text(after.last(_OVERLAP + len(after.turns) - len(before.turns)))
-            same = bisect_left(range(len(old)), True, key=lambda last: old[: last + 1] != new[: last + 1])
-            texts.append(texts[-1][: len(texts[-1]) - len(old) + same] + new[same:])
-        between = range(1, len(run) - 1)
-        if any(texts[at] != self.text(run[at]) for at in (*between[: max(self.to_check, 0)], -1)):
-            return None
-        if 0 <= self.to_check < len(between):
-            log.info("Long prompts are made by extending earlier ones, as the template did wherever it was checked.")
-        self.to_check -= len(between)
-        return texts
+    def writer(self, prompt: Prompt, text: str) -> ReplyWriter:
+        after_result = self.style is as_chat and any(turn.role == "tool" for turn in prompt.turns[-1:])
+        dialect, has_tools = self._dialect(prompt), bool(self._tools(prompt))
+        return self.template.writer(dialect, text, has_tools, after_result, lambda: self._fitting(prompt)[0])
+
+    def _fitting(self, prompt: Prompt) -> tuple[list[Turn], str]:
+        styled = self.style(prompt.person, prompt.turns, prompt.named)
+        return self._dialect(prompt).fitting(*styled, self.template.opening_turn)
+
+    def _dialect(self, prompt: Prompt) -> Dialect:
+        return self.template.dialect(self._tools(prompt), prompt.person.template_kwargs)
+
+    def _tools(self, prompt: Prompt) -> str:
+        return prompt.person.tools if self.style is as_chat else ""

@@ -1,127 +1,152 @@
 """Samples -> token ids, as the model will see them at inference, and short enough for it."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import accumulate
+from typing import NamedTuple
 
-from shardtune.configs.errors import UserError, first_line
+import numpy as np
+
+from shardtune.configs.errors import first_line
 from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.render.dialect import TEMPLATE_FAULTS
+from shardtune.data.dialogue.render.encoding import NO_IDS, RunningEncoder
 from shardtune.data.dialogue.render.prompting import Prompting
 from shardtune.data.dialogue.render.prompts import Prompt, Prompter
-from shardtune.data.dialogue.render.styles import as_chat
-from shardtune.data.dialogue.render.template import TEMPLATE_FAULTS, ChatTemplate
-from shardtune.data.dialogue.render.tools import turn_as_text
+from shardtune.data.dialogue.render.search import last_true
+from shardtune.data.dialogue.render.splicing import DivergedError, Splicer
+from shardtune.data.dialogue.render.tags import turn_as_text
+from shardtune.data.dialogue.render.template import ChatTemplate
+from shardtune.data.dialogue.samples import Ids, common_length
 
 _LIKELY_CHARS, _MOST_CHARS = 6, 100
-"""Characters per token. Text beyond the first is probably too long, and text beyond the second is not tokenised."""
+"""Characters per token. Text beyond the first is probably too long, and text beyond the second cannot fit."""
+_ALWAYS_TOKENISED = 1 << 17
 _FEW_TURNS = 9
 
 
-class RefusedError(UserError):
-    """A template does not take one of the samples. The message names the first."""
+class Rendered(NamedTuple):
+    """A sample's ids are the first `shared` of the sample before it, and then its `own`."""
 
-
-@dataclass(frozen=True)
-class Rendered:
-    prompt: list[int]
-    target: list[int]
+    shared: int = 0
+    own: Ids = NO_IDS
+    prompt_length: int = 0
+    """0 where its system text and target leave no room for any context."""
     cuts: tuple[str, ...] = ()
     """The reasons for which it lost something."""
+    whole_length: int = 0
+    """Its tokens if nothing were cut to fit."""
+    is_estimated: bool = False
+    fault: str = ""
+    """Why the template does not take it."""
 
 
 class Renderer:
     def __init__(self, template: ChatTemplate, prompting: Prompting) -> None:
-        self.template, self.prompter, self.max_length = template, Prompter(template, prompting), prompting.max_length
+        self.encoder, self.max_length = template.encoder, prompting.max_length
+        self.prompter = Prompter(template, prompting)
+        self.most_chars = max(_MOST_CHARS * self.max_length, _ALWAYS_TOKENISED)
 
-    def render(self, samples: Sequence[Item]) -> list[Rendered | None]:
-        """Each sample's ids, or None where its system text and target leave no room for any context."""
+    def render(self, samples: Callable[[], Iterable[Item]]) -> list[Rendered]:
+        """The samples of one conversation, the shortest first. They may be asked for twice."""
         try:
-            return list(self._render(samples))
-        except TEMPLATE_FAULTS as error:
-            raise RefusedError(f"{samples[0].place}: the template refuses it: {first_line(error)}") from error
+            splicer = Splicer(self.prompter)
+            rendered = list(self._render(samples(), splicer.text_of))
+            splicer.check()
+        except (DivergedError, *TEMPLATE_FAULTS):
+            return list(self._render(samples(), self.prompter.text, faults=TEMPLATE_FAULTS))
+        return rendered
 
-    def _render(self, samples: Sequence[Item]) -> Iterator[Rendered | None]:
-        prompts = list(map(self.prompter.prompt, samples))
-        # A context that is probably too long is not rendered whole. Its last turn shows how its prompt will end.
-        drafts = [
-            prompt
-            if sum(len(turn.text) for turn in prompt.turns) <= _LIKELY_CHARS * self.max_length
-            else prompt.last(1)
-            for prompt in prompts
-        ]
-        texts = self.prompter.texts(drafts)
-        targets = self._encode(list(map(self._target, samples, texts)))
-        for sample, prompt, draft, ids, target in zip(
-            samples, prompts, drafts, self._encode(texts), targets, strict=True
-        ):
-            cuts = prompt.cuts
-            if draft is not prompt or len(ids) + len(target) > self.max_length:
-                ids, cuts = self.fitted(prompt, self.max_length - len(target))
-            if not self.template.trains_reasoning and self.template.with_reasoning_apart(sample.reply).reasoning:
-                cuts += ("reasoning",)
-            yield Rendered(ids, target, cuts) if ids else None
+    def _render(
+        self, samples: Iterable[Item], text_of: Callable[[Prompt], str], faults: tuple[type[Exception], ...] = ()
+    ) -> Iterator[Rendered]:
+        running, before = RunningEncoder(self.encoder, self.most_chars), NO_IDS
+        for sample in samples:
+            try:
+                prompt = self.prompter.prompt(sample)
+                rendered = self._whole_or_cut(sample, prompt, text_of(prompt), running)
+            except faults as error:
+                rendered = Rendered(fault=f"{sample.place}: the template refuses it: {first_line(error)}")
+            shared, before = common_length(before, rendered.own), rendered.own
+            yield rendered._replace(shared=shared, own=rendered.own[shared:].copy())
 
-    def fitted(self, prompt: Prompt, room: int) -> tuple[list[int], tuple[str, ...]]:
+    def _whole_or_cut(self, sample: Item, prompt: Prompt, text: str, running: RunningEncoder) -> Rendered:
+        target = self.prompter.target(prompt, text, sample)
+        text = self.prompter.with_prefix(prompt, text, sample.prefix)
+        ids, cuts = running.encode(text), prompt.cuts
+        target_ids = self.encoder.encode(target.text) if len(target.text) <= self.most_chars else None
+        is_estimated = ids is None or target_ids is None
+        target_length = self._about(target.text) if target_ids is None else len(target_ids)
+        length = target_length + (self._about(text) if ids is None else len(ids))
+        if target_ids is None:
+            return Rendered(whole_length=length, is_estimated=True)
+        if ids is None or length > self.max_length:
+            ids, cuts = self.fitted(prompt, self.max_length - target_length, sample.prefix)
+        if len(ids):
+            return Rendered(0, np.concatenate([ids, target_ids]), len(ids), cuts + target.cuts, length, is_estimated)
+        if prompt.instructions:
+            flat = _without_last_call(prompt)
+            rendered = self._whole_or_cut(sample, flat, self.prompter.text(flat), running)
+            cuts = tuple(dict.fromkeys(("max_length", *rendered.cuts)))
+            return rendered._replace(cuts=cuts, whole_length=length, is_estimated=is_estimated)
+        return Rendered(whole_length=length, is_estimated=is_estimated)
+
+    def fitted(self, prompt: Prompt, room: int, prefix: str = "") -> tuple[Ids, tuple[str, ...]]:
         """The ids of as much of `prompt` as fits in `room` tokens, if any does, and the reasons for its losses.
 
-        The oldest turns go first, then the oldest history, then the start of the last turn.
+        The oldest turns go first, then the oldest history, then the start of the last turn, or of the last results.
         """
         turns, history, shortest = prompt.turns, prompt.person.history, prompt.last(1)
+        ending = [turn for turn in shortest.turns if turn.role == "tool"] or shortest.turns[-1:]
 
-        def longest(most: int, guess: int, shortened: Callable[[int], Prompt]) -> tuple[int, list[int]]:
-            ids = cache(lambda size: self._ids(shortened(size)))
-            size = _last_true(lambda size: len(ids(size)) <= room, most, guess) if room > 0 else 0
-            return size, ids(size) if size else []
+        def longest(most: int, guess: int, shortened: Callable[[int], Prompt]) -> tuple[int, Ids]:
+            ids = cache(lambda size: self._ids(shortened(size), prefix))
+            size = last_true(lambda size: len(ids(size)) <= room, most, guess) if room > 0 else 0
+            return size, ids(size) if size else NO_IDS
 
         def with_history(count: int) -> Prompt:
             return shortest._replace(person=prompt.person._replace(history=history[len(history) - count :]))
 
         def with_characters(count: int) -> Prompt:
-            return with_history(0)._replace(turns=[turns[-1]._replace(text=turns[-1].text[-count:])])
+            cut = [turn._replace(text=turn.text[-count:]) for turn in ending]
+            return with_history(0)._replace(turns=shortest.turns[: -len(cut)] + cut)
 
         kept, ids = longest(len(turns) or 1, self._turns_that_fit(prompt, room), prompt.last)
         if kept >= max(len(turns), 1):
             return ids, prompt.cuts
-        ids = ids or longest(len(history), 1, lambda size: with_history(size - 1))[1]
-        ids = ids or longest(len(turns[-1].text) - 1 if turns else 0, room, with_characters)[1]
+        if not kept:
+            kept, ids = longest(len(history), 1, lambda size: with_history(size - 1))
+        if not kept:
+            _, ids = longest(max((len(turn.text) for turn in ending), default=1) - 1, room, with_characters)
         return ids, (*prompt.cuts, "max_length")
 
     def _turns_that_fit(self, prompt: Prompt, room: int) -> int:
         """A close guess, from the tokens of each turn's text and those that two short prompts add to them."""
-        latest = [turn.text for turn in reversed(prompt.last(room).turns)]
+        latest = [turn.text for turn in reversed(prompt.turns[-max(room, 1) :])]
         del latest[bisect_right(list(accumulate(len(text) + 8 for text in latest)), _LIKELY_CHARS * room) :]
         if len(latest) <= _FEW_TURNS:
             return len(latest)
-        costs = list(accumulate(map(len, self._encode(latest))))
+        costs = list(accumulate(map(len, self.encoder.encode_each(latest))))
         one, few = (len(self._ids(prompt.last(size))) - costs[size - 1] for size in (1, _FEW_TURNS))
         per_turn = (few - one) / (_FEW_TURNS - 1)
         return bisect_right(range(len(costs)), room, key=lambda index: costs[index] + one + int(per_turn * index))
 
-    def _target(self, sample: Item, prompt: str) -> str:
-        if self.prompter.style is as_chat:
-            return self.template.target(prompt, sample.reply, sample.person.tools, bool(sample.prefix))
-        return self.template.target(prompt, turn_as_text(sample.reply), after_prefix=bool(sample.prefix))
-
-    def _ids(self, prompt: Prompt) -> list[int]:
-        return self._encode([self.prompter.text(prompt)])[0]
-
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
+    def _ids(self, prompt: Prompt, prefix: str = "") -> Ids:
         """A text that cannot fit gets a stand-in that does not fit either."""
-        most = _MOST_CHARS * self.max_length
-        encoded = iter(self.template.encoder.encode([text for text in texts if len(text) <= most]))
-        return [next(encoded) if len(text) <= most else [0] * (self.max_length + 1) for text in texts]
+        text = self.prompter.with_prefix(prompt, self.prompter.text(prompt), prefix)
+        may_fit = len(text) <= _MOST_CHARS * self.max_length
+        return self.encoder.encode(text) if may_fit else np.zeros(self.max_length + 1, np.int32)
+
+    def _about(self, text: str) -> int:
+        """The tokens of a text that is too long to tokenise, judged by its middle."""
+        middle = text[len(text) // 2 :][:4096]
+        return max(self.max_length + 1, len(self.encoder.encode(middle)) * len(text) // len(middle))
 
 
-def _last_true(holds: Callable[[int], bool], most: int, guess: int) -> int:
-    """The largest of 1..most for which `holds`, or 0. The nearer the guess, the fewer are tried."""
-    if most < 1:
-        return 0
-    low = high = min(max(guess, 1), most)
-    step = 1
-    while low and not holds(low):
-        low, high, step = max(low - step, 0), low, 2 * step
-    while high <= most and holds(high):
-        low, high, step = high, min(high + step, most + 1), 2 * step
-    return low + bisect_left(range(low + 1, high), True, key=lambda size: not holds(size))
+def _without_last_call(trace: Prompt) -> Prompt:
+    """For a trace that is too long however it is cut: its instructions and its last turn, and then that turn alone."""
+    *earlier, last = trace.turns
+    kept = [earlier[at] for at in trace.instructions if at < len(earlier)]
+    instructions = tuple(range(len(kept))) if len(kept) < len(earlier) else ()
+    return trace._replace(turns=[*kept, turn_as_text(last)], instructions=instructions)

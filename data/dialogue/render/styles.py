@@ -8,8 +8,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.data.dialogue.items import Person, Turn
-from shardtune.data.dialogue.render.template import TEMPLATE_FAULTS
-from shardtune.data.dialogue.render.tools import tools_as_text, turn_as_text
+from shardtune.data.dialogue.render.dialect import TEMPLATE_FAULTS
+from shardtune.data.dialogue.render.tags import tools_as_text, turn_as_text
 
 SIMPLE = """\
 {% if profile %}

@@ -2,17 +2,19 @@
 
 import json
 import re
+from functools import wraps
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from shardtune.configs.errors import UserError
-from shardtune.data.dialogue.render.template import OPENING_TURN, PLAIN_TEMPLATE, ChatTemplate
+from shardtune.data.dialogue.render.encoding import RunningEncoder
+from shardtune.data.dialogue.render.tags import ANY_TAG
+from shardtune.data.dialogue.render.template import OPENING_TURN, ChatTemplate
 from tests.support import tiny
-from tests.support.dialogues import BRIEF, make, messages, template_of
+from tests.support.dialogues import BRIEF, make, messages, stock, template_of
 
-NO_THINKING = "{%- set enable_thinking = false %}"
 AROUND_A_REPLY = {
     "qwen2_5": "{}<|im_end|>",
     "qwen3": "{}<|im_end|>",
@@ -43,12 +45,6 @@ WITH_A_CALL = messages(
 )
 
 
-def stock(name):
-    source = PLAIN_TEMPLATE if name == "plain" else tiny.stock_template(name.split()[0])
-    markers = set(re.findall(r"<\|\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<(?:start|end)_of_turn>", source))
-    return template_of(NO_THINKING * name.endswith("without thinking") + source, tuple(sorted(markers)))
-
-
 def own_prompt(template, turns, **options):
     return template.tokenizer.apply_chat_template(turns, add_generation_prompt=True, **options)["input_ids"]
 
@@ -69,7 +65,7 @@ def test_prompts_are_the_templates_own_and_targets_are_the_reply_and_the_end_of_
     assert [target for _, target in made.texts()] == [
         AROUND_A_REPLY[name].format(turns[end]["content"]) for end in ends
     ]
-    assert {target[-1] for _, target in made.ids()} == {template.end_of_turn_id}
+    assert {target[-1] for _, target in made.ids()} == {template.stop_ids[0]}
 
 
 @every_template
@@ -109,7 +105,7 @@ def test_a_reply_is_trimmed_only_as_the_template_trims_it(name, reply):
 @every_template
 def test_text_cannot_forge_a_turn_or_run(name):
     template = stock(name)
-    markers = template.tokenizer.get_added_vocab()
+    markers = {text: id for text, id in template.tokenizer.get_added_vocab().items() if not ANY_TAG.fullmatch(text)}
 
     def sample(text):
         record = json.dumps(WITH_A_CALL | {"system": "a"})
@@ -124,7 +120,7 @@ def test_text_cannot_forge_a_turn_or_run(name):
     (prompt, target), found = sample(text)
     assert found == sample("word")[1]
     assert prompt.count(text) == sample("word")[0][0].count("word") - sample("x")[0][0].count("word")
-    assert target.endswith(text + template.closing)
+    assert target.endswith(text + template.usual.closing)
 
 
 @pytest.mark.parametrize("inline", [False, True])
@@ -142,7 +138,7 @@ def test_reasoning_is_trained_where_the_model_may_think_and_leaves_later_prompts
     turns = messages(*["user: a", {"role": "assistant", **reply}] * 3)["messages"]
     made = make([{"messages": turns}], stock(name), extractor="expanded")
     assert [prompt for prompt, _ in made.ids()] == [own_prompt(stock(name), turns[:end]) for end in (1, 3, 5)]
-    assert [text for _, text in made.texts()] == [target + stock(name).closing] * 3
+    assert [text for _, text in made.texts()] == [target + stock(name).usual.closing] * 3
     assert "why" not in made.texts()[-1][0]
     assert made.counts.truncated["reasoning"] == lost
 
@@ -232,9 +228,11 @@ def test_a_template_that_counts_turns_is_still_followed_in_a_long_conversation(i
 @pytest.mark.parametrize("max_length", [100_000, 200])
 def test_twice_the_turns_give_the_template_about_twice_the_work(max_length, monkeypatch):
     template, sizes = stock("qwen3"), []
-    render = template._render
+    render = template.tokenizer.apply_chat_template
     monkeypatch.setattr(
-        template, "_render", lambda turns, *more, **options: sizes.append(len(turns)) or render(turns, *more, **options)
+        template.tokenizer,
+        "apply_chat_template",
+        wraps(render)(lambda turns, **options: sizes.append(len(turns)) or render(turns, **options)),
     )
 
     def work(turns):
@@ -284,9 +282,11 @@ def test_max_context_turns_keeps_the_last(most, prompt):
 def test_encoding_in_pieces_changes_no_id(additions):
     template = template_of()
     texts = ["".join(word for words in additions[: count + 1] for word in words) for count in range(len(additions))]
-    assert template.encoder.encode(texts) == [
-        template.tokenizer.encode(text, add_special_tokens=False) for text in texts
-    ]
+    texts += [text[: len(text) // 2] + "<|im_end|>a" for text in texts]
+    running = RunningEncoder(template.encoder, longest_piece=1000)
+    for text in texts:
+        own = template.tokenizer.encode(text, add_special_tokens=False)
+        assert template.encoder.encode(text).tolist() == running.encode(text).tolist() == own
 
 
 def test_a_sentencepiece_tokenizer_adds_no_space_to_a_target():

@@ -1,0 +1,120 @@
+"""A corpus's samples, rendered on all cores and written in order."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from shardtune.configs.errors import UserError
+from shardtune.data.dialogue.corpus import DialogueCorpus
+from shardtune.data.dialogue.history import History
+from shardtune.data.dialogue.items import Item, Person
+from shardtune.data.dialogue.lengths import Lengths
+from shardtune.data.dialogue.render.encoding import NO_IDS
+from shardtune.data.dialogue.render.prompting import Persona
+from shardtune.data.dialogue.render.rendering import Rendered, Renderer
+from shardtune.data.dialogue.samples import Sample, SampleWriter
+from shardtune.data.io.progress import progress
+from shardtune.data.io.workers import map_forked
+from shardtune.data.storage.container import usable_cores
+
+_SAMPLES_AT_ONCE = 256
+_PERSONS_DESCRIBED = 8
+
+
+class _Pending(NamedTuple):
+    """A sample, as a place in an item. A worker reads the item itself, so no conversation is sent to it."""
+
+    origin: int
+    end: int
+    """The turns of the item that are its context."""
+    person: Person
+    is_wanted: bool
+    """False if a limit was already reached when it came up."""
+
+
+class Builder:
+    def __init__(self, corpus: DialogueCorpus, renderer: Renderer) -> None:
+        self.corpus, self.renderer = corpus, renderer
+        self.settings, self.counts = corpus.settings, corpus.counts
+        self.personas: dict[Person, Persona] = {}
+        self.lengths = Lengths()
+
+    def write(self, split: str, writer: SampleWriter) -> int:
+        """Tokenise a split, and return its number of samples."""
+        history, kept = self.corpus.history(split), Counter[str]()
+        ids = NO_IDS
+
+        def limit_reached(person: Person) -> str:
+            if writer.samples == self.settings.max_samples:
+                return "over_max_samples"
+            return "over_max_samples_per_user" * (kept[person.identity] == self.settings.max_samples_per_user)
+
+        def chunks() -> Iterator[list[_Pending]]:
+            chunk: list[_Pending] = []
+            for sample, origin, derived in self.corpus.samples(split):
+                if len(chunk) >= _SAMPLES_AT_ONCE and origin != chunk[-1].origin:
+                    yield chunk
+                    chunk = []
+                person, is_wanted = sample.person, not limit_reached(sample.person)
+                if history and is_wanted:
+                    person = person._replace(history=history.before(origin, sample.answer, derived))
+                chunk.append(_Pending(origin, len(sample.context), person, is_wanted))
+            yield chunk
+
+        with progress(f"tokenising {split}", unit=" samples") as bar:
+            for chunk, results in map_forked(self._render, chunks(), usable_cores()):
+                for (origin, _, person, _), rendered in zip(chunk, results, strict=True):
+                    ids = np.concatenate([ids[: rendered.shared], rendered.own])
+                    if limit := limit_reached(person):  # asked again, as workers run ahead by a number of their own
+                        self.counts.dropped[limit] += 1
+                    elif self._is_usable(rendered):
+                        writer.add(Sample(ids, rendered.prompt_length), int(self.corpus.conversations[origin]))
+                        kept.update([person.identity] if self.settings.max_samples_per_user else [])
+                        self.counts.truncated.update(rendered.cuts)
+                        self.counts.samples_with_profile += bool(person.profile)
+                        self.counts.samples_with_history += bool(person.history)
+                        if split == "train" and len(self.personas) < _PERSONS_DESCRIBED:
+                            self._describe(person._replace(history=()), origin, history)
+                bar.update(len(chunk))
+        self.counts.highest_id = max(self.counts.highest_id, writer.highest_id)
+        return writer.samples
+
+    def _render(self, chunk: list[_Pending]) -> list[Rendered]:
+        results: list[Rendered] = []
+        for (origin, is_wanted), group in groupby(chunk, key=lambda each: (each.origin, each.is_wanted)):
+            pending = list(group)
+            results += (
+                self._render_item(self.corpus.items[origin], pending) if is_wanted else [Rendered()] * len(pending)
+            )
+        return results
+
+    def _render_item(self, item: Item, pending: list[_Pending]) -> list[Rendered]:
+        return self.renderer.render(lambda: (item.until(each.end)._replace(person=each.person) for each in pending))
+
+    def _is_usable(self, rendered: Rendered) -> bool:
+        """A sample that is not is counted as dropped."""
+        if rendered.fault:
+            self.corpus.skip(UserError(rendered.fault))
+            return False
+        if rendered.whole_length > self.settings.max_length:
+            self.lengths.longer[rendered.whole_length] += 1
+            self.lengths.is_estimated |= rendered.is_estimated
+        else:
+            self.lengths.fitting += 1
+        self.counts.dropped.update([] if rendered.prompt_length else ["too_long"])
+        return bool(rendered.prompt_length)
+
+    def _describe(self, person: Person, origin: int, history: History | None) -> None:
+        if person not in self.personas:
+            self.personas[person] = Persona(
+                id=person.key if person.key not in (person.profile, self.corpus.items[origin].place) else "",
+                name=person.name,
+                profile=person.profile if self.settings.ablation.use_profile else "",
+                task=person.task,
+                tools=person.tools,
+                history=history.latest(origin) if history else (),
+                template_kwargs=person.template_kwargs,
+            )

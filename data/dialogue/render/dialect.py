@@ -1,0 +1,169 @@
+"""One chat template with one set of variables, and the messages that it takes.
+
+Templates differ in what they accept. None of that is written down per model: it is found out once, by rendering a
+few marked conversations.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, product
+from typing import Any
+
+from jinja2 import TemplateError
+
+from shardtune.data.dialogue.items import Role, ToolCall, Turn
+from shardtune.data.dialogue.render.tags import THOUGHT_END, tools_as_text, turn_as_text, untagged, with_thought_apart
+from shardtune.data.tokenizer import Tokenizer
+
+TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
+"""A template is a program, and fails like one."""
+
+MARK = "shardtune0"
+QUESTION, ANSWER = Turn("user", f"{MARK}question"), Turn("assistant", f"{MARK}answer")
+THOUGHTFUL = ANSWER._replace(reasoning=f"{MARK}thought")
+ARGUMENT = f"{MARK}argument"
+CALL = Turn("assistant", "", calls=(ToolCall("call_0", f"{MARK}tool", json.dumps({"text": ARGUMENT})),))
+RESULT = Turn("tool", f"{MARK}result", f"{MARK}tool", call_id="call_0")
+_PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "A text."}}}
+_FUNCTION = {"name": f"{MARK}tool", "description": "A tool.", "parameters": _PARAMETERS}
+TOOLS = json.dumps([{"type": "function", "function": _FUNCTION}])
+
+
+@dataclass(frozen=True)
+class CallShape:
+    short_ids: bool
+    """Some templates insist on nine letters or digits."""
+    arguments_as_text: bool
+
+    def id(self, call_id: str) -> str:
+        if not self.short_ids or (len(call_id) == 9 and call_id.isalnum()):
+            return call_id
+        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
+
+    def call(self, call: ToolCall) -> dict[str, Any]:
+        arguments = call.arguments if self.arguments_as_text else json.loads(call.arguments)
+        return {"id": self.id(call.id), "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+class Dialect:
+    def __init__(self, tokenizer: Tokenizer, source: str, variables: str, shield: Callable[[str], str]) -> None:
+        """`variables` are a JSON object. All of users' text goes through `shield`."""
+        self.tokenizer, self.source, self.shield = tokenizer, source, shield
+        self.variables = json.loads(shield(variables) or "{}")
+        self.call_shape: CallShape | None = None
+        self.reasoning_key: str | None = None
+        self._find_content_shape()
+        self.has_system_role = self._accepts("system", "user")
+        self.may_open_with_reply = self._accepts("assistant", "user")
+        self.may_end_on_system = self.has_system_role and self._accepts("system")
+        self.takes_later_system = self._accepts("system", "user", "assistant", "system", "user")
+        self.lists_tools = f"{MARK}tool" in self.attempt([QUESTION], TOOLS)
+        self._find_call_shape()
+        self._find_reasoning_key()
+
+    def fitting(self, system: str, turns: Sequence[Turn], tools: str, opening_turn: str) -> tuple[list[Turn], str]:
+        """The messages and tools of a prompt, as the template takes them."""
+        if tools and not self.lists_tools:
+            system, tools = "\n\n".join(filter(None, [system, tools_as_text(tools)])), ""
+        messages = list(_joined_runs(self._in_known_roles(turns)))
+        if messages:
+            needs_opening = messages[0].role == "assistant" and not (
+                self.may_open_with_reply and (self.has_system_role or not system) and not tools
+            )
+        else:
+            needs_opening = bool(tools) or not (system and self.may_end_on_system)
+        if needs_opening:
+            messages.insert(0, Turn("user", opening_turn))
+        if system and self.has_system_role:
+            messages.insert(0, Turn("system", system))
+        elif system:
+            messages[0] = Turn("user", f"{system}\n\n{messages[0].text}")
+        return messages, tools
+
+    def render(self, messages: Sequence[Turn], tools: str = "", generation_prompt: bool = True) -> str:
+        text = self.tokenizer.apply_chat_template(
+            list(map(self._message, messages)),
+            tools=json.loads(self.shield(tools)) if tools else None,
+            chat_template=self.source,
+            tokenize=False,
+            add_generation_prompt=generation_prompt,
+            **self.variables,
+        )
+        return str(text)
+
+    def attempt(self, messages: Sequence[Turn], tools: str = "", generation_prompt: bool = True) -> str:
+        """The rendered text, or none where the template refuses."""
+        try:
+            return self.render(messages, tools or self.least_tools, generation_prompt)
+        except TEMPLATE_FAULTS:
+            return ""
+
+    def _in_known_roles(self, turns: Sequence[Turn]) -> Iterator[Turn]:
+        """What the template has no place for is said as text."""
+        takes_results = False
+        for index, turn in enumerate(turns):
+            if turn.role == "assistant" and self.reasoning_key and THOUGHT_END not in self.source:
+                turn = with_thought_apart(turn)  # the template thinks, in other tags than the data's
+            if turn.role == "tool" and takes_results:
+                yield from untagged(turn)
+                continue
+            takes_results = bool(turn.calls and self.call_shape)
+            if turn.role == "system" and not (index and self.takes_later_system):
+                yield turn._replace(role="user")
+            else:
+                yield turn if takes_results else turn_as_text(turn)
+
+    def _message(self, turn: Turn) -> dict[str, Any]:
+        text = self.shield(turn.text)
+        content = [{"type": "text", "text": text}] if self.takes_parts else text
+        message: dict[str, Any] = {"role": turn.role, "content": content}
+        if turn.reasoning and self.reasoning_key:
+            message[self.reasoning_key] = self.shield(turn.reasoning)
+        if (shape := self.call_shape) and turn.role == "tool":
+            message |= {"name": self.shield(turn.speaker), "tool_call_id": shape.id(self.shield(turn.call_id))}
+        elif shape and turn.calls:
+            message["tool_calls"] = [shape.call(ToolCall(*map(self.shield, call))) for call in turn.calls]
+        return message
+
+    def _accepts(self, *roles: Role) -> bool:
+        """Whether the template takes messages of these roles. Some refuse, and some drop one without a word."""
+        messages = [Turn(role, f"{MARK}{index}") for index, role in enumerate(roles)]
+        text = self.attempt(messages)
+        return all(message.text in text for message in messages)
+
+    def _find_content_shape(self) -> None:
+        """Some templates want lists of parts, and one for tool use may not do without tools."""
+        for self.least_tools, self.takes_parts in product(("", TOOLS), (False, True)):
+            if self._accepts("user", "assistant", "user"):
+                return
+        self.takes_parts = False
+        self.render([QUESTION, ANSWER, QUESTION])  # raises the template's own error, if it has one
+        raise TemplateError("it leaves out the text of messages")
+
+    def _find_call_shape(self) -> None:
+        for self.call_shape in (CallShape(*choices) for choices in product((False, True), repeat=2)):
+            writes_call = ARGUMENT in self.attempt([QUESTION, CALL], TOOLS, generation_prompt=False)
+            if writes_call and RESULT.text in self.attempt([QUESTION, CALL, RESULT], TOOLS):
+                return
+        self.call_shape = None
+
+    def _find_reasoning_key(self) -> None:
+        """Some templates write reasoning only beside a call."""
+        replies = [THOUGHTFUL, CALL._replace(reasoning=THOUGHTFUL.reasoning)]
+        for self.reasoning_key, reply in product(("reasoning_content", "thinking", "reasoning"), replies):
+            if reply.reasoning in self.attempt([QUESTION, reply], generation_prompt=False):
+                return
+        self.reasoning_key = None
+
+
+def _joined_runs(turns: Iterator[Turn]) -> Iterator[Turn]:
+    """A run of turns with one role is one message, except that each tool's result stays its own."""
+    for role, group in groupby(turns, key=lambda turn: turn.role):
+        run = list(group)
+        if len(run) == 1 or role == "tool":
+            yield from run
+        else:
+            calls = tuple(call for turn in run for call in turn.calls)
+            yield run[0]._replace(text="\n".join(turn.text for turn in run if turn.text), calls=calls)

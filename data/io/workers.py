@@ -1,0 +1,61 @@
+"""Work in Python that is spread over the node's cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from shardtune.configs.errors import RunError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_FEW_TASKS = 8
+_work: Callable[[Any], Any]
+
+
+def map_forked(work: Callable[[T], R], tasks: Iterable[T], processes: int) -> Iterator[tuple[T, R]]:
+    """Each task with its result, in order. The workers are forks, so `work` may use all that this process holds."""
+    tasks = iter(tasks)
+    first = list(islice(tasks, _FEW_TASKS))
+    if len(first) < _FEW_TASKS or processes < 2 or multiprocessing.current_process().daemon:
+        yield from ((task, work(task)) for task in chain(first, tasks))
+        return
+    under_way: deque[tuple[T, Future[R]]] = deque()
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (work,))
+    try:
+        for task in chain(first, tasks):
+            under_way.append((task, pool.submit(_do, task)))
+            if len(under_way) > 2 * processes:
+                done, future = under_way.popleft()
+                yield done, future.result()
+        yield from ((done, future.result()) for done, future in under_way)
+    except BrokenProcessPool as error:
+        raise RunError("A process that prepared the data was killed, most likely for lack of memory.") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _begin(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads are not forked along
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _do(task: Any) -> Any:
+    return _work(task)
+
+
+def _end_with_parent() -> None:
+    """A worker that outlived a killed job would go on holding its locks."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
