@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -11,8 +12,11 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.counts import Counts
 from shardtune.data.dialogue.extractors import Extracted, continuations, earlier_replies, expanded
+from shardtune.data.dialogue.formats.advice import columns_advice
+from shardtune.data.dialogue.formats.columns import read_renames
 from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.dialogue.history import History, Timelines
+from shardtune.data.dialogue.items import Item
 from shardtune.data.dialogue.split import Conversations, hold_out
 from shardtune.data.dialogue.spool import Spool
 from shardtune.data.io.progress import progress
@@ -29,14 +33,16 @@ class DialogueCorpus:
     ) -> None:
         """Scratch files are made in `folder`, and go when `files` closes."""
         self.settings, self.counts = settings, Counts()
-        self.items = Spool(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
+        self.items = Spool[Item](files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.timelines = Timelines() if settings.ablation.use_history else None
         grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
-        self.reader = Reader(settings.columns, settings.target_speaker or "", self._skip_item)
+        self.reader = Reader(
+            read_renames(settings.columns), settings.target_speaker or "", self.counts, self._skip_record, folder
+        )
         self._read(data, grouping)
         items_in_data = len(self.items)
         self._read(val_data, grouping)
-        self.reader.check_columns()
+        self.reader.check_settings()
 
         self.conversations = grouping.numbers()
         self.counts.conversations = int(self.conversations.max(initial=-1)) + 1
@@ -48,12 +54,12 @@ class DialogueCorpus:
         self.counts.conversations_in_both = len(np.intersect1d(self.conversations[is_val], self.conversations[~is_val]))
         self.counts.derived = self.counts.derivable if settings.extractor == "expanded" else 0
 
-    def skip(self, fault: UserError) -> None:
+    def skip(self, fault: UserError, advice: str = "") -> None:
         """Count a bad record, if the settings allow that."""
         if not self.settings.skip_bad_records:
-            raise UserError(f"{fault} (--skip_bad_records counts such records and goes on.)") from fault
+            raise UserError(f"{fault} (--skip_bad_records counts such records and goes on.){advice}") from fault
         self.counts.dropped["bad_record"] += 1
-        self.counts.first_fault = self.counts.first_fault or str(fault)
+        self.counts.first_fault = self.counts.first_fault or f"{fault}{advice}"
 
     def samples(self, split: str) -> Iterator[Extracted]:
         if self.settings.extractor == "expanded":
@@ -68,8 +74,12 @@ class DialogueCorpus:
             self.timelines, self.conversations, shown, lambda index: self.items[index].answer, self.settings.max_history
         )
 
-    def _skip_item(self, fault: UserError) -> None:
-        self.skip(fault)
+    def _skip_record(self, fault: UserError) -> None:
+        reader = self.reader
+        advice = "" if self.counts.first_fault else columns_advice(reader.path, reader.renames, reader.folder)
+        if not advice and "no known format" in str(fault):
+            advice = " --columns gives your names for the fields, as in: prompt=question completion=answer."
+        self.skip(fault, advice)
         self.counts.items += 1
 
     def _read(self, paths: Sequence[Path], grouping: Conversations) -> None:
@@ -80,7 +90,8 @@ class DialogueCorpus:
                     if self.timelines:
                         self.timelines.add(item)
                 except UserError as fault:
-                    self._skip_item(fault)
+                    self.skip(fault)
+                    counts.items += 1
                     continue
                 self.items.add(item)
                 grouping.add(item)
@@ -89,6 +100,19 @@ class DialogueCorpus:
                 counts.derivable += replies
                 counts.derivable_from_messages += replies * item.from_messages
                 counts.items_without_target += not item.target_known
-                counts.target_turns += sum(turn.role == "assistant" for turn in item.context)
+                counts.target_turns += _target_turns(item)
+                counts.targets_by.update([item.basis] if item.basis in ("order", "alternation") else [])
+                counts.empty_prompts += _has_empty_prompt(item)
                 counts.truncated.update(["after_last_reply"] * item.has_tail)
                 bar.update()
+
+
+def _target_turns(item: Item) -> int:
+    """The turns that show that --target_speaker is spelled right."""
+    return item.basis == "name" if item.from_messages else sum(turn.role == "assistant" for turn in item.context)
+
+
+def _has_empty_prompt(item: Item) -> bool:
+    """Whether a reply answers a blank turn, with nothing said since the reply before."""
+    asked = list(takewhile(lambda turn: turn.role == "user", reversed(item.context)))
+    return item.from_messages and not item.reply.is_blank and bool(asked) and all(turn.is_blank for turn in asked)

@@ -24,6 +24,15 @@ class Counts(BaseModel):
     samples_with_history: int = 0
     dropped: Counter[str] = Field(default_factory=Counter)
     truncated: Counter[str] = Field(default_factory=Counter)
+    preference_pairs: int = 0
+    empty_prompts: int = 0
+    unused_fields: Counter[str] = Field(default_factory=Counter)
+    """For each field that carries text and is not used, the records in which it does."""
+    targets_by: Counter[str] = Field(default_factory=Counter)
+    """The items whose target the file does not tell, by what told it instead."""
+    turn_rows: int = 0
+    files_as_conversations: int = 0
+    conversations_unordered: int = 0
     first_fault: str = ""
     highest_id: int = 0
 
@@ -31,6 +40,7 @@ class Counts(BaseModel):
         """Notes on where the data is not used as its owner may expect."""
         if self.first_fault:
             yield f"The first bad record: {self.first_fault}"
+        yield from self._notes_on_reading()
         if self.conversations_in_both:
             yield f"{self.conversations_in_both:,} conversations are in --val_data and --data, flattering val/loss."
         if self.items_without_target:
@@ -51,3 +61,33 @@ class Counts(BaseModel):
             )
         elif self.derivable - self.derived >= self.items:
             yield f"Hint: --extractor expanded would give up to {self.items + self.derivable:,} samples."
+
+    def _notes_on_reading(self) -> Iterator[str]:
+        if self.preference_pairs:
+            yield f"{self.preference_pairs:,} records are preference pairs: only the chosen side is trained."
+        if unwanted := self.dropped["labelled_false"]:
+            yield f"{unwanted:,} records are labelled false, and are dropped. --columns label=none trains on them too."
+        if self.empty_prompts:
+            yield f"{self.empty_prompts:,} of {self.items:,} items have an empty prompt: their replies answer nothing."
+        if self.unused_fields:
+            fields = ", ".join(f"{name} ({count:,})" for name, count in self.unused_fields.most_common())
+            yield f"These fields carry text and are not used (in so many records): {fields}. --columns can map them."
+        if count := self.targets_by["order"]:
+            yield f"In {count:,} items the target is taken to be the first who answers. --target_speaker names another."
+        if count := self.targets_by["alternation"]:
+            yield (
+                f"In {count:,} items the turns have no speaker, so they alternate, the first being the user's. "
+                "--columns role=NAME reads the speakers from a field."
+            )
+        if self.turn_rows:
+            yield f"{self.turn_rows:,} records are single turns, and are joined into conversations."
+        if self.files_as_conversations:
+            yield (
+                f"{self.files_as_conversations:,} files are each taken for one conversation. "
+                "--columns conversation_id=NAME groups their turns by a field."
+            )
+        if self.conversations_unordered:
+            yield (
+                f"In {self.conversations_unordered:,} conversations the turns' numbers or times cannot be put in "
+                "order, so the file's order holds."
+            )

@@ -18,13 +18,15 @@ class Extracted(NamedTuple):
     derived: bool = False
 
 
-def continuations(items: Spool, indices: Numbers, dropped: Counter[str]) -> Iterator[Extracted]:
+def continuations(items: Spool[Item], indices: Numbers, dropped: Counter[str]) -> Iterator[Extracted]:
     """Each item's own sample, in file order. What is left out is counted in `dropped`."""
     for index in map(int, indices):
         yield from _own_sample(items[index], index, dropped)
 
 
-def expanded(items: Spool, indices: Numbers, conversations: Numbers, dropped: Counter[str]) -> Iterator[Extracted]:
+def expanded(
+    items: Spool[Item], indices: Numbers, conversations: Numbers, dropped: Counter[str]
+) -> Iterator[Extracted]:
     """Each item's own sample, after the samples that its context holds."""
     members = indices[np.argsort(conversations[indices], kind="stable")]
     numbers = conversations[members]

@@ -1,25 +1,19 @@
 """A person's earlier answers, for prompts that show them."""
 
-import math
-import re
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import islice
 
 import numpy as np
 
 from shardtune.configs.errors import UserError
+from shardtune.data.dialogue.formats.times import seconds
 from shardtune.data.dialogue.items import Item
 from shardtune.data.dialogue.split import Numbers, digest
 
 _RATING_CHARS = 3
 _MOST_REPEATS = 100  # of a sample's own answer that are looked past, so that a file of equal answers stays quick
-_YEAR_FIRST = re.compile(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)")
-_DAY_FORMS = ("%d.%m.%Y", "%d.%m.%Y %H:%M", "%d.%m.%Y %H:%M:%S", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
-_LATEST_SECONDS = 1e11  # the year 5138: a larger count is in thousandths
 
 
 class Timelines:
@@ -30,7 +24,12 @@ class Timelines:
         self.lines, self.times = array("q"), array("d")
 
     def add(self, item: Item) -> None:
-        time = _seconds(item) if item.timestamp else 0.0
+        time = seconds(item.timestamp) if item.timestamp else 0.0
+        if time is None:
+            raise UserError(
+                f'{item.place}: the timestamp "{item.timestamp[:40]}" cannot be put in order. '
+                "Write it as 2024-01-31T12:00:00, or as a number."
+            )
         self.lines.append(digest(f"{bool(item.timestamp)} {item.person.identity}"))
         self.times.append(time)
 
@@ -81,23 +80,3 @@ class History:
                 stop = self.run_starts[stop]
             elif answer := self.answer_of(int(self.items[stop])):
                 yield answer
-
-
-def _seconds(item: Item) -> float:
-    with suppress(ValueError):
-        count = float(item.timestamp)
-        if math.isfinite(count):
-            while count > _LATEST_SECONDS:
-                count /= 1000
-            return count
-    with suppress(ValueError):
-        written = _YEAR_FIRST.sub(lambda day: "{}-{:0>2}-{:0>2}".format(*day.groups()), item.timestamp)
-        time = datetime.fromisoformat(written.removesuffix(" UTC"))
-        return time.replace(tzinfo=time.tzinfo or UTC).timestamp()
-    for form in _DAY_FORMS:
-        with suppress(ValueError):
-            return datetime.strptime(item.timestamp, form).replace(tzinfo=UTC).timestamp()
-    raise UserError(
-        f'{item.place}: the timestamp "{item.timestamp[:40]}" cannot be put in order. '
-        "Write it as 2024-01-31T12:00:00, or as a number."
-    )

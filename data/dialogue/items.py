@@ -3,6 +3,11 @@
 from typing import Literal, NamedTuple
 
 Role = Literal["user", "assistant", "tool", "system"]
+Basis = Literal["roles", "name", "order", "alternation", "absent"]
+"""What told a log's target: the speakers' roles, --target_speaker, who answers whom, or that no speakers are given.
+`absent` is for a target who was named and does not speak."""
+Dropped = Literal["labelled_false", "deleted"]
+"""Why a reply that was read gives no item."""
 
 
 class ToolCall(NamedTuple):
@@ -61,10 +66,17 @@ class Item(NamedTuple):
     target_known: bool = True
     from_messages: bool = False
     """Whether its file gives roles. People expect every reply in such a file to be learnt."""
+    basis: Basis = "roles"
     has_tail: bool = False
     """Whether turns after the last trained reply were left out."""
     place: str = ""
     """Where the item's record stands, for messages."""
+
+    def until(self, end: int) -> "Item":
+        """The sample whose context is the first `end` turns."""
+        if end == len(self.context):
+            return self
+        return self._replace(context=self.context[:end], reply=self.context[end], prefix="")
 
     @property
     def answer(self) -> str:

@@ -1,14 +1,14 @@
-"""Items kept in a nameless scratch file while they are grouped and split, so that memory holds only numbers."""
+"""Items or rows kept in a nameless scratch file while they are grouped and split, so that memory holds only numbers."""
 
 import os
 import pickle
 from array import array
-from typing import IO
+from typing import IO, Generic, TypeVar
 
-from shardtune.data.dialogue.items import Item
+T = TypeVar("T")
 
 
-class Spool:
+class Spool(Generic[T]):
     def __init__(self, scratch: IO[bytes]) -> None:
         self.scratch = scratch
         self.offsets = array("q", [0])
@@ -16,11 +16,11 @@ class Spool:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def add(self, item: Item) -> None:
+    def add(self, item: T) -> None:
         self.offsets.append(self.offsets[-1] + self.scratch.write(pickle.dumps(item)))
 
-    def __getitem__(self, index: int) -> Item:
+    def __getitem__(self, index: int) -> T:
         self.scratch.flush()
         start, stop = self.offsets[index], self.offsets[index + 1]
-        item: Item = pickle.loads(os.pread(self.scratch.fileno(), stop - start, start))
+        item: T = pickle.loads(os.pread(self.scratch.fileno(), stop - start, start))
         return item

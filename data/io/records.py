@@ -1,8 +1,8 @@
 """The records of a JSON, JSON Lines, CSV or Parquet file, one at a time, each with its place in the file."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -13,11 +13,20 @@ from shardtune.configs.extras import import_extra
 from shardtune.configs.text import open_text, reading
 from shardtune.data.io.json_values import BadValueError, Scanner
 from shardtune.data.io.tables import read_rows
+from shardtune.data.io.wrappers import (
+    IsRecord,
+    holds_record_lists,
+    inside_wrapper,
+    is_keyed,
+    is_wrapper,
+    keyed_values,
+    opens_with_record,
+)
 
-IsRecord = Callable[[Any], bool]
 OnBad = Callable[[UserError], None]
 
 _PARQUET_ROWS_AT_ONCE = 256
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"\s*')
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,17 @@ class Record:
     value: Any
     place: str
     """Where the record stands, for messages."""
+
+
+class Struct(dict[str, Any]):
+    """An object inside a Parquet row. It has the keys of all others in its column, with null for those it lacked."""
+
+
+def without_padding(value: Any) -> Any:
+    if isinstance(value, dict):
+        is_padded = isinstance(value, Struct)
+        return {key: without_padding(inner) for key, inner in value.items() if inner is not None or not is_padded}
+    return [*map(without_padding, value)] if isinstance(value, list) else value
 
 
 def refuse(fault: UserError) -> NoReturn:
@@ -43,9 +63,9 @@ def read_records(path: Path, is_record: IsRecord | None = None, on_bad: OnBad = 
         return _parquet_records(path)
     with open_text(path) as text:
         start = Scanner(text)
-        is_json = start.peek() in "[{" or (
-            ".json" in path.name.lower() and not set(",;\t") & set(start.text[start.position :].partition("\n")[0])
-        )
+        opening, line = start.peek(), start.text[start.position :].partition("\n")[0]
+    may_be_json = ".json" in path.name.lower() and (not set(",;\t") & set(line) or _STRING.fullmatch(line))
+    is_json = opening in "[{" or may_be_json
     return _json_records(path, is_record, on_bad) if is_json else _csv_records(path, on_bad)
 
 
@@ -53,9 +73,15 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
     """The members of arrays, and the values that simply follow each other."""
     numbers = count(1)
     with open_text(path) as file:
-        wrapped = is_record is not None and _is_wrapper(Scanner(file), is_record)
-        file.seek(0)
-        in_lists = is_record is not None and _opens_with_record_list(Scanner(file), is_record)
+
+        def passes(test: Callable[[Scanner, IsRecord], bool]) -> bool:
+            file.seek(0)
+            return is_record is not None and test(Scanner(file), is_record)
+
+        is_plain = passes(opens_with_record)
+        keyed = not is_plain and passes(is_keyed)
+        wrapped = keyed or (not is_plain and passes(is_wrapper))
+        in_lists = passes(holds_record_lists)
         file.seek(0)
         scanner = Scanner(file)
 
@@ -69,7 +95,7 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
         def unwrapped(is_record: IsRecord) -> Iterator[Record]:
             line, found = scanner.line, None
             try:
-                for _ in _inside_wrapper(scanner, is_record, []):
+                for _ in keyed_values(scanner) if keyed else inside_wrapper(scanner, is_record, []):
                     yield (found := record())
             except BadValueError as error:
                 raise UserError(f"{path}, line {scanner.line}: {error}.") from error
@@ -90,49 +116,6 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
                 else:
                     yield found
             scanner.take(",")
-
-
-def _opens_with_record_list(scanner: Scanner, is_record: IsRecord) -> bool:
-    """Whether the file's first array is itself a record, as a list of messages is."""
-    with suppress(BadValueError):
-        return scanner.take("[") and is_record([scanner.value()])
-    return False
-
-
-def _is_wrapper(scanner: Scanner, is_record: IsRecord) -> bool:
-    """Whether the file opens with an object that is no record itself, and holds some."""
-    with suppress(BadValueError):
-        if scanner.peek() != "{" or is_record(scanner.value(advance=False)):
-            return False
-    with suppress(BadValueError):
-        return scanner.take("{") and any(True for _ in _inside_wrapper(scanner, is_record, []))
-    return False
-
-
-def _inside_wrapper(scanner: Scanner, is_record: IsRecord, lists: list[str], depth: int = 3) -> Iterator[None]:
-    """Stops before each record in the object that has been opened: those of its one list of them, or its values."""
-    values_are_records = False
-    for _ in scanner.members("}"):
-        key = scanner.value()
-        scanner.take(":")
-        if scanner.take("["):
-            if scanner.peek() == "{" and is_record(scanner.value(advance=False)):
-                lists.append(key)
-                if len(lists) > 1:
-                    raise BadValueError(
-                        f'there are records under both "{lists[0]}" and "{key}". Give each its own file'
-                    )
-                yield from scanner.members("]")
-            else:
-                for _ in scanner.members("]"):
-                    scanner.value()
-        elif scanner.peek() == "{" and (values_are_records or is_record(scanner.value(advance=False))):
-            values_are_records = True
-            yield
-        elif depth and scanner.take("{"):
-            yield from _inside_wrapper(scanner, is_record, lists, depth - 1)
-        else:
-            scanner.value()
 
 
 def _csv_records(path: Path, on_bad: OnBad) -> Iterator[Record]:
@@ -157,6 +140,14 @@ def _parquet_records(path: Path) -> Iterator[Record]:
     try:
         with reading(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
             rows = (row for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
-            yield from (Record(row, f"{path}, record {number}") for number, row in enumerate(rows, start=1))
+            yield from (
+                Record(_with_structs(row), f"{path}, record {number}") for number, row in enumerate(rows, start=1)
+            )
     except arrow.ArrowException as error:
         raise UserError(f"{path} is damaged or cut off ({first_line(error)}). Copy or write it again.") from error
+
+
+def _with_structs(value: Any) -> Any:
+    if isinstance(value, dict):
+        return Struct({key: _with_structs(inner) for key, inner in value.items()})
+    return [*map(_with_structs, value)] if isinstance(value, list) else value

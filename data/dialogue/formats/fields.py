@@ -4,6 +4,7 @@ import ast
 import json
 import math
 import re
+from collections.abc import Iterator
 from datetime import date
 from decimal import Decimal
 from functools import lru_cache
@@ -11,6 +12,13 @@ from typing import Any
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.text import mended
+from shardtune.data.io.records import without_padding
+
+NO_FIELD = "none"
+"""`--columns label=none` says that no field plays that part, whatever their names."""
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_NUMPY_TEXTS = re.compile(rf"\s*\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]\s*")
 
 
 class BadFieldError(UserError):
@@ -25,7 +33,7 @@ class Renames(dict[str, str]):
 
 
 class Fields:
-    __slots__ = ("path", "renames", "values")
+    __slots__ = ("inner", "path", "read", "renames", "values")
 
     def __init__(self, value: Any, path: str = "", renames: Renames | None = None) -> None:
         if not isinstance(value, dict):
@@ -33,6 +41,8 @@ class Fields:
             raise BadFieldError(f"{what} must be an object, but is {shown(value)}.")
         self.values = {folded_key(key): inner for key, inner in value.items()}
         self.path, self.renames = path, renames
+        self.read: set[str | None] = set()
+        self.inner: list[Fields] = []
         if renames:
             renamed = {ours: self.values[theirs] for ours, theirs in renames.items() if theirs in self.values}
             self.values |= renamed
@@ -48,18 +58,40 @@ class Fields:
                 return name
         return None
 
+    def find(self, *names: str) -> str | None:
+        """The one of these spellings that the record uses. What --columns says of the first one holds."""
+        if self.is_renamed(names[0]):
+            return names[0]
+        if self.renames and self.renames.get(names[0]) == NO_FIELD:
+            return None
+        return self.filled(*names) or next((name for name in names if name in self.values), None)
+
+    def is_renamed(self, name: str) -> bool:
+        return self.renames is not None and self.renames.get(name) in self.values
+
     def require(self, *names: str) -> str:
-        """The one of these spellings that the record uses."""
-        name = self.filled(*names) or next((name for name in names if name in self.values), None)
-        if name is None:
+        if (name := self.find(*names)) is None:
             raise self.fault(names[0], f"is missing. The keys are: {self.listed()}")
         return name
 
     def listed(self) -> str:
         return ", ".join(self.values)[:200] or "none"
 
+    def take(self, name: str | None) -> Any:
+        """A field's value, which now counts as used."""
+        self.read.add(name)
+        return self.values.get(name or "")
+
+    def unread(self) -> Iterator[tuple[str, Any]]:
+        """The fields that nothing has taken, under the file's names, with those of the objects in its lists."""
+        renames = {ours: theirs for ours, theirs in (self.renames or {}).items() if theirs in self.values}
+        used = {renames.get(name or "", name) for name in self.read} | (renames.keys() - renames.values())
+        yield from ((name, value) for name, value in self.values.items() if name not in used)
+        for member in self.inner:
+            yield from member.unread()
+
     def text(self, name: str | None) -> str:
-        value = self.values.get(name or "")
+        value = self.take(name)
         if isinstance(value, str):
             return mended(value)
         if is_null(value):
@@ -70,14 +102,16 @@ class Fields:
 
     def label(self, name: str | None) -> str:
         """An id or a time, which may be of any type. A table with gaps turns 12 into 12.0."""
-        value = self.values.get(name or "")
+        value = self.take(name)
         return as_json(value) if isinstance(value, dict | list | bool) else self.text(name).strip().removesuffix(".0")
 
     def nested(self, name: str | None) -> Any:
         """A list or an object, which a table's cell holds as JSON, or as Python prints it."""
-        value = self.values.get(name or "")
+        value = self.take(name)
         if not isinstance(value, str):
             return None if is_null(value) else value
+        if _NUMPY_TEXTS.fullmatch(value):  # it has no commas, so Python would read one long text
+            value = f"[{', '.join(re.findall(_QUOTED, value))}]"
         for parse in (json.loads, ast.literal_eval):
             try:
                 return parse(value.strip() or "null")
@@ -100,8 +134,14 @@ class Fields:
         return members
 
     def objects(self, name: str | None) -> list["Fields"]:
+        return self.adopt(name, self.members(name))
+
+    def adopt(self, name: str | None, members: list[Any]) -> list["Fields"]:
+        """`members` as the objects of the field `name`."""
         path = self.path_of(name)
-        return [Fields(member, f"{path}[{index}]", self.renames) for index, member in enumerate(self.members(name))]
+        objects = [Fields(member, f"{path}[{index}]", self.renames) for index, member in enumerate(members)]
+        self.inner += objects
+        return objects
 
     def path_of(self, name: str | None) -> str:
         return f"{self.path}.{name}" if self.path else str(name)
@@ -117,7 +157,7 @@ def folded_key(key: object) -> str:
 
 
 def as_json(value: Any) -> str:
-    return mended(json.dumps(value, ensure_ascii=False, default=str))
+    return mended(json.dumps(without_padding(value), ensure_ascii=False, default=str))
 
 
 def shown(value: Any) -> str:

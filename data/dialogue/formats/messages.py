@@ -1,26 +1,20 @@
-"""Conversations with roles: OpenAI's `messages` and ShareGPT's `conversations` differ only in their spellings."""
+"""Messages -> turns, and turns -> an item."""
 
 from collections.abc import Sequence
 
-from shardtune.data.dialogue.formats.fields import Fields, as_json, folded_key, shown
-from shardtune.data.dialogue.items import Item, Person, Role, ToolCall, Turn
-
-_CALL_ROLES = ("function_call", "tool_call")
-_ALIASES: dict[Role, tuple[str, ...]] = {
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "bard", "bing", *_CALL_ROLES),
-    "system": ("system", "developer"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response"),
-}
-_ROLES = {alias: role for role, aliases in _ALIASES.items() for alias in aliases}
-_CONTENT = ("content", "value", "text")
+from shardtune.data.dialogue.formats.calls import read_calls, read_tools, read_written_calls
+from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
+from shardtune.data.dialogue.formats.speakers import CALL_ROLES, Speaker, cast, role_of, spelling_of, stated_speaker
+from shardtune.data.dialogue.formats.spellings import CONTENT
+from shardtune.data.dialogue.items import Item, Person, ToolCall, Turn
 
 
-def read_turns(messages: Sequence[Fields]) -> list[Turn]:
+def read_turns(messages: Sequence[Fields], speakers: Sequence[Speaker] = ()) -> list[Turn]:
+    """Without `speakers`, each message must state its role."""
     turns: list[Turn] = []
     unanswered: list[ToolCall] = []
     for number, message in enumerate(messages):
-        turn = _turn(message)
+        turn = _turn(message, speakers[number] if speakers else stated_speaker(message))
         if turn.calls:
             unanswered = [
                 call._replace(id=call.id or f"call{number:03}{index:02}") for index, call in enumerate(turn.calls)
@@ -40,11 +34,16 @@ def read_turns(messages: Sequence[Fields]) -> list[Turn]:
     return turns
 
 
+def read_conversation(record: Fields, messages: Sequence[Fields], target_speaker: str) -> Item:
+    speakers, basis = cast(messages, record.label("target_speaker") or target_speaker)
+    return item_of_turns(record, read_turns(messages, speakers))._replace(basis=basis)
+
+
 def item_of_turns(record: Fields, turns: Sequence[Turn]) -> Item:
     """The last trained reply is the continuation, and the system messages at the start are the task."""
     start = next((index for index, turn in enumerate(turns) if turn.role != "system"), len(turns))
     system = [record.text(record.filled("system", "system_prompt")), *(turn.text for turn in turns[:start])]
-    person = Person(task="\n\n".join(filter(None, dict.fromkeys(system))), tools=_tools(record))
+    person = Person(task="\n\n".join(filter(None, dict.fromkeys(system))), tools=read_tools(record))
     replies = [index for index, turn in enumerate(turns) if turn.role == "assistant" and turn.trained]
     if not replies:
         return Item(tuple(turns[start:]), Turn("assistant", ""), person=person, from_messages=True)
@@ -52,20 +51,16 @@ def item_of_turns(record: Fields, turns: Sequence[Turn]) -> Item:
     return Item(tuple(turns[start:end]), turns[end], person=person, from_messages=True, has_tail=end < len(turns) - 1)
 
 
-def _turn(message: Fields) -> Turn:
-    role_field = message.require("role", "from")
-    written = message.text(role_field)
-    spelling = folded_key(written.lower())
-    if spelling not in _ROLES:
-        raise message.fault(role_field, f"is the unknown role {shown(written)}. Use user, assistant, system or tool")
-    role = _ROLES[spelling]
-    if spelling in _CALL_ROLES:
-        return Turn(role, "", trained=_is_trained(message), calls=_calls(message, message.require(*_CONTENT)))
-
-    calls = _calls(message, message.filled("tool_calls", "function_call")) if role == "assistant" else ()
-    content = message.filled(*_CONTENT, "refusal") if calls or "refusal" in message else message.require(*_CONTENT)
+def _turn(message: Fields, speaker: Speaker) -> Turn:
+    role = speaker.role
     reasoning = message.text(message.filled("reasoning_content", "reasoning", "thinking"))
-    value = message.values.get(content or "")
+    if role == "assistant" and spelling_of(speaker.name) in CALL_ROLES:
+        text, thought, calls = read_written_calls(message, message.require(*CONTENT))
+        return Turn(role, text, "", _is_trained(message), reasoning + thought, calls)
+
+    calls = read_calls(message, message.filled("tool_calls", "function_call")) if role == "assistant" else ()
+    content = message.filled(*CONTENT, "refusal") if calls or "refusal" in message else message.require(*CONTENT)
+    value = message.take(content)
     if role == "tool" and isinstance(value, dict | list) and not _are_parts(value):
         text = as_json(value)
     elif isinstance(value, list):
@@ -73,8 +68,10 @@ def _turn(message: Fields) -> Turn:
         reasoning, calls = reasoning + thought, calls + called
     else:
         text = message.text(content)
-    trained = role != "assistant" or _is_trained(message)
-    return Turn(role, text, message.text("name").strip(), trained, reasoning, calls, message.text("tool_call_id"))
+    name = message.text("name").strip() if role_of(speaker.name) else speaker.name
+    return Turn(
+        role, text, name, role != "assistant" or _is_trained(message), reasoning, calls, message.text("tool_call_id")
+    )
 
 
 def _are_parts(value: object) -> bool:
@@ -92,38 +89,15 @@ def _parts(parts: list[object], path: str) -> tuple[str, str, tuple[ToolCall, ..
         elif kind in ("reasoning", "thinking"):
             reasoning += part.text(part.require("text", "value", kind))
         elif kind == "tool_call":
-            calls += _calls(part, part.require("value"))
+            calls += read_calls(part, part.require("value"))
         else:
             raise part.fault("type", f"is {shown(kind)}, but only text can be trained on")
     return text, reasoning, calls
 
 
-def _calls(message: Fields, name: str | None) -> tuple[ToolCall, ...]:
-    if name is None:
-        return ()
-    calls = []
-    for call in [message.object(name)] if isinstance(message.nested(name), dict) else message.objects(name):
-        function = call.object("function") if call.filled("function") else call
-        arguments = function.nested(function.filled("arguments", "parameters")) or {}
-        if not isinstance(arguments, dict):
-            raise function.fault("arguments", f"must be an object, but is {shown(arguments)}")
-        calls.append(ToolCall(call.text("id"), function.text(function.require("name")), as_json(arguments)))
-    return tuple(calls)
-
-
 def _is_trained(message: Fields) -> bool:
     name = message.filled("weight", "loss_weight", "train", "loss")
-    weight = str(message.values[name]).strip().lower() if name else "1"
+    weight = str(message.take(name)).strip().lower() if name else "1"
     if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
         raise message.fault(name, f"is {weight[:40]}, but a reply is either trained (1) or not (0)")
     return weight in ("1", "1.0", "true")
-
-
-def _tools(record: Fields) -> str:
-    """The record's tools in OpenAI's form, which is the one that templates take."""
-    name = record.filled("tools", "functions")
-    tools = [
-        raw if "function" in tool else {"type": "function", "function": raw}
-        for raw, tool in zip(record.members(name), record.objects(name), strict=True)
-    ]
-    return as_json(tools) if tools else ""

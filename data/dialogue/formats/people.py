@@ -7,6 +7,15 @@ from shardtune.configs.text import mended
 from shardtune.data.dialogue.formats.fields import Fields, as_json, is_null
 from shardtune.data.dialogue.items import Item, Person, Turn
 
+COLLECTIONS = "task_behavior_collections"
+
+
+def is_person(record: Fields) -> bool:
+    task = record.values.get("task")
+    if isinstance(task, str):
+        return COLLECTIONS in task
+    return isinstance(task, dict) and COLLECTIONS in record.object("task")
+
 
 def read_item(item: Fields, person: Person, target_speaker: str) -> Item:
     continuation = item.text(item.require("continuation"))

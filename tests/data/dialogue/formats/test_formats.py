@@ -1,18 +1,16 @@
 """Each format, and files as people save them."""
 
-import csv
 import gzip
 import json
 import re
 from pathlib import Path
 
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from shardtune.configs.errors import UserError
 from tests.support import tiny
 from tests.support.dialogues import make, messages, person
+from tests.support.records import as_csv, as_parquet, saved
 from tests.support.tiny import item
 
 SAID = ("system: s", "user: a", "assistant: b", "user: c", "assistant: d")
@@ -39,24 +37,6 @@ LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 PAIRS = [(f"u:{said[0]['content']}|a:", said[1]["content"]) for said in (record["messages"] for record in RECORDS)]
 
 
-def saved(content, name="data"):
-    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return Path(name)
-
-
-def as_csv(rows, cell=json.dumps, **dialect):
-    with Path("table").open("w", newline="", encoding="utf-8-sig") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)), **dialect)
-        writer.writeheader()
-        writer.writerows({k: v if isinstance(v, str) else cell(v) for k, v in row.items()} for row in rows)
-    return Path("table")
-
-
-def as_parquet(rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(rows)), "parquet")
-    return Path("parquet")
-
-
 @pytest.mark.parametrize("name", ONE_CONVERSATION)
 def test_each_format_gives_the_same_samples_from_each_kind_of_file(name):
     record = ONE_CONVERSATION[name]
@@ -73,7 +53,17 @@ def test_the_manuals_examples_give_their_replies():
     page = (tiny.ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
     targets = make(saved("".join(re.findall(r"```json\n(.*?)```", page, re.DOTALL)))).targets()
     assert targets[:4] == ["Get your boots.", "2", "4.5", "Just after six."]
-    assert targets[4:] == ["Maud.", "La marée est haute.", "In 1874.", "The tern."]
+    assert targets[4:] == [
+        "Maud.",
+        "La marée est haute.",
+        "In 1874.",
+        "The tern.",
+        *["Please."] * 4,
+        "A little.",
+        "None.",
+        "4",
+        "4",
+    ]
 
 
 def test_instruction_records_put_their_input_after_the_instruction():

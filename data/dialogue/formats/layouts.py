@@ -1,0 +1,172 @@
+"""Which format a record has, and where in a file the records are."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.text import open_text
+from shardtune.data.dialogue.formats.fields import BadFieldError, Fields, Renames
+from shardtune.data.dialogue.formats.logs import NESTED, rows_of
+from shardtune.data.dialogue.formats.people import is_person
+from shardtune.data.dialogue.formats.preferences import is_preference
+from shardtune.data.dialogue.formats.reply_trees import root_of
+from shardtune.data.dialogue.formats.spellings import (
+    ANSWER,
+    CONTENT,
+    CONVERSATION_ID,
+    LOG,
+    MESSAGES,
+    PARENT_ID,
+    SPEAKER,
+)
+from shardtune.data.dialogue.formats.transcripts import END_OF_UTTERANCE, is_chat, is_transcript
+from shardtune.data.io.json_values import MAX_RECORD_CHARS
+from shardtune.data.io.records import OnBad, Record, read_records, refuse
+
+Format = Literal["person", "preference", "item", "log", "instruction", "completion", "tree", "turn"]
+
+_MARKS: dict[str, Format] = {
+    "continuation": "item",
+    **dict.fromkeys(MESSAGES, "log"),
+    "instruction": "instruction",
+    "prompt": "completion",
+}
+_HEAD_CHARS = 1 << 16
+FIRST_RECORDS = 200
+
+
+def format_of(record: Fields) -> Format | None:
+    """Where a record has several formats' marks, the one that --columns names wins, else the first filled in."""
+    if is_person(record):
+        return "person"
+    if is_preference(record):
+        return "preference"
+    marks = [mark for mark in (*(record.renames or ()), *_MARKS) if mark in _MARKS and mark in record]
+    mark = record.filled(*marks) or next(iter(marks), None)
+    if mark in MESSAGES:
+        is_id = mark == "conversation" and _is_turn(record) and not _holds_log(record, mark)
+        return "turn" if is_id else "log"
+    if mark == "continuation" or (mark and record.find(*ANSWER)):
+        return _MARKS[mark]
+    if root_of(record):
+        return "tree"
+    if log_field(record):
+        return "log"
+    return "turn" if _is_turn(record) else _MARKS.get(mark or "")
+
+
+def log_field(record: Fields) -> str | None:
+    """The field that holds the record's conversation."""
+    if name := record.find(*MESSAGES):
+        return name
+    has_speaker = record.filled("role", "from", "speaker") or (record.find(*SPEAKER) and record.find(*CONVERSATION_ID))
+    is_said = has_speaker and _is_turn(record)
+    names = [name for name in LOG if name in record and not (is_said and name in CONTENT)]
+    is_empty = len(names) == 1 and names[0] not in CONTENT and not record.filled(*names) and not _is_turn(record)
+    return names[0] if is_empty else next((name for name in names if _holds_log(record, name)), None)
+
+
+def as_fields(value: Any, renames: Renames) -> Fields:
+    """A list or a transcript is a conversation with nothing around it."""
+    is_bare = isinstance(value, list) or (isinstance(value, str) and is_transcript(value))
+    return Fields({"messages": value} if is_bare else value, "", renames)
+
+
+def dialogue_records(path: Path, renames: Renames, on_bad: OnBad) -> Iterator[Record]:
+    """Besides files of records, a .txt file may be one transcript, or a conversation on each line."""
+    head = text_head(path)
+    if END_OF_UTTERANCE in head.partition("\n")[0] and not head.startswith(("{", "[")):
+        return _lines(path)
+    if is_transcript(head) and END_OF_UTTERANCE not in head:
+        return _whole_text(path)
+    return read_records(path, lambda value: _is_record(value, renames), on_bad)
+
+
+def first_records(path: Path, renames: Renames) -> list[Record]:
+    """Enough of them to tell what the file holds, as far as it can be read."""
+    records: list[Record] = []
+    with suppress(UserError):
+        records.extend(islice(dialogue_records(path, renames, refuse), FIRST_RECORDS))
+    return records
+
+
+def text_head(path: Path) -> str:
+    if ".txt" not in map(str.lower, path.suffixes):
+        return ""
+    with open_text(path) as file:
+        return file.read(_HEAD_CHARS).lstrip()
+
+
+def _lines(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        yield from (Record(line, f"{path}, line {number}") for number, line in enumerate(file, 1) if line.strip())
+
+
+def _whole_text(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        text = file.read(MAX_RECORD_CHARS)
+        if file.read(1):
+            raise UserError(
+                f"{path} is one transcript of over {MAX_RECORD_CHARS:,} characters. Give each conversation a file."
+            )
+    yield Record(text, str(path))
+
+
+def _holds_log(record: Fields, name: str) -> bool:
+    value = record.values[name]
+    if isinstance(value, str) and not record.holds_nested(name, NESTED):
+        return is_chat(value) if name in CONTENT and _is_turn(record) else is_transcript(value)
+    if isinstance(value, str):
+        try:
+            value = Fields({name: value}).nested(name)
+        except BadFieldError:
+            return name not in CONTENT
+    if isinstance(value, dict):
+        return any(Fields(row, "", record.renames).find(*CONTENT) for row in rows_of(value)[:1])
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict | str)
+
+
+def _is_turn(record: Fields) -> bool:
+    if record.is_renamed("content"):
+        return True
+    if not record.find(*CONTENT):
+        return bool(record.filled("role") and record.filled("tool_calls", "function_call", "refusal"))
+    return any(record.find(*names) for names in (SPEAKER, CONVERSATION_ID, PARENT_ID))
+
+
+def _is_record(value: Any, renames: Renames) -> bool:
+    """Strict enough to tell {"conversations": [a message]} from {"conversations": [a record]}."""
+    if isinstance(value, str):
+        return is_chat(value)
+    if isinstance(value, list):
+        first = value[0] if value else None
+        if not isinstance(first, dict):
+            return isinstance(first, str) and not is_chat(first)
+        message = Fields(first, "", renames)
+        return not _is_record(first, renames) and bool(message.find(*SPEAKER) or message.find(*CONTENT))
+    if not isinstance(value, dict):
+        return False
+    record = Fields(value, "", renames)
+    try:
+        found = format_of(record)
+    except BadFieldError:  # a record, and a bad one
+        return True
+    if found == "turn":
+        return bool(record.find(*CONVERSATION_ID) or record.find(*PARENT_ID))
+    return not _wraps_records(record, renames) if found == "log" else found is not None
+
+
+def _wraps_records(record: Fields, renames: Renames) -> bool:
+    """Turns may well repeat their conversation's id. They are records where they belong to several."""
+    members = record.values[name := log_field(record) or ""]
+    if not (
+        isinstance(members, list) and members and not isinstance(members[0], str) and _is_record(members[0], renames)
+    ):
+        return False
+    if name == "data" or not isinstance(members[0], dict) or format_of(Fields(members[0], "", renames)) != "turn":
+        return True
+    rows = (Fields(member, "", renames) for member in members if isinstance(member, dict))
+    return len({row.label(row.find(*CONVERSATION_ID)) for row in rows}) > 1

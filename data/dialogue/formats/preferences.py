@@ -1,0 +1,117 @@
+"""Records with a chosen and a rejected reply, and records whose reply is labelled good or bad."""
+
+import re
+from os.path import commonprefix
+
+from shardtune.data.dialogue.formats.fields import NO_FIELD, BadFieldError, Fields
+from shardtune.data.dialogue.formats.instructions import instruction_messages, said
+from shardtune.data.dialogue.formats.logs import read_log
+from shardtune.data.dialogue.formats.messages import read_conversation
+from shardtune.data.dialogue.formats.speakers import role_of
+from shardtune.data.dialogue.formats.spellings import (
+    ANSWER,
+    CHOSEN,
+    CONTENT,
+    LABEL,
+    MESSAGES,
+    QUESTION,
+    REJECTED,
+    SPEAKER,
+)
+from shardtune.data.dialogue.formats.transcripts import is_chat, read_transcript
+from shardtune.data.dialogue.formats.unused import unused_fields
+from shardtune.data.dialogue.items import Item
+
+_HOLDS_MESSAGES = r"""\s*(\[\s*)?\{\s*['"](role|content|from|value)['"]"""
+
+
+def is_preference(record: Fields) -> bool:
+    """Not where --columns takes one side for the answer or the conversation, nor where `chosen` is only a mark."""
+    chosen, rejected = record.find(*CHOSEN), record.find(*REJECTED)
+    if chosen is None or not record.filled(chosen, rejected or chosen):
+        return False
+    renames = record.renames or dict[str, str]()
+    if any(map(record.is_renamed, (*ANSWER, "continuation"))) or {chosen, rejected} & {*map(renames.get, MESSAGES)} - {
+        None
+    }:
+        return False
+    value = record.values[chosen]
+    is_mark = isinstance(value, bool) or str(value).strip().lower() in ("true", "false", "0", "1")
+    return not is_mark or bool(rejected and not record.filled(*ANSWER, *MESSAGES))
+
+
+def read_preference(record: Fields, target_speaker: str) -> Item:
+    return _read_side(record, record.require(*CHOSEN), record.find(*REJECTED), target_speaker)
+
+
+def verdict(record: Fields) -> str:
+    """The record's label in lower case, or "" if it has none."""
+    return record.label(record.find(*LABEL)).lower()
+
+
+def _read_side(record: Fields, side: str, other: str | None, target_speaker: str) -> Item:
+    """The conversation that ends with the reply in `side`."""
+    record.take(other)
+    if record.holds_nested("input", r"""\s*\{\s*['"](messages|tools)['"]"""):  # OpenAI's
+        request = record.object("input")
+        return read_conversation(
+            request, read_log(request, request.require(*MESSAGES)) + _reply(record, side), target_speaker
+        )
+
+    prompt, reply = _prompt(record), _reply(record, side)
+    if prompt is not None:
+        return read_conversation(record, _joined(prompt, reply), target_speaker)
+    return read_conversation(record, reply if len(reply) > 1 else _parted(record, side, other), target_speaker)
+
+
+def _prompt(record: Fields) -> list[Fields] | None:
+    if name := record.filled(*MESSAGES):
+        return read_log(record, name)
+    if record.filled("instruction") and not record.is_renamed("prompt"):
+        return instruction_messages(record)
+    if (name := record.find(*QUESTION, "instruction")) is None:
+        return None
+    if record.holds_nested(name, _HOLDS_MESSAGES):
+        return read_log(record, name)
+    turns = read_transcript(text) if is_chat(text := record.text(name)) else []
+    if turns and not turns[-1]["text"]:  # it ends with the label of the one who is to answer
+        return [Fields(turn, name) for turn in turns[:-1]]
+    return [said("user", text)]
+
+
+def _reply(record: Fields, side: str) -> list[Fields]:
+    if record.holds_nested(side, _HOLDS_MESSAGES):
+        value = record.nested(side)
+        is_one = isinstance(value, dict) and not all(isinstance(inner, list) for inner in value.values())
+        return record.adopt(side, [value]) if is_one else read_log(record, side)
+    return read_log(record, side) if is_chat(text := record.text(side)) else [said("assistant", text)]
+
+
+def _joined(prompt: list[Fields], reply: list[Fields]) -> list[Fields]:
+    """Either may hold the other already: a side may repeat the prompt, and the messages may end with the chosen one."""
+    asked, answered = ([_words(message) for message in messages] for messages in (prompt, reply))
+    if len(reply) > 1 and not any(asked):
+        return reply
+    if len(reply) > 1 and answered[0] and answered[0] in asked:
+        return [*prompt[: asked.index(answered[0])], *reply]
+    if len(prompt) == 1 and asked[0] in answered[:-1]:
+        return reply
+    ends_with_reply = asked[-1:] == answered and role_of(prompt[-1].label(prompt[-1].find(*SPEAKER))) == "assistant"
+    return prompt if ends_with_reply else prompt + reply
+
+
+def _parted(record: Fields, side: str, other: str | None) -> list[Fields]:
+    """Two texts that begin with their prompt are cut before the first word in which they differ."""
+    is_text = not record.holds_nested(side, _HOLDS_MESSAGES)
+    text, rival = (record.text(side), record.text(other)) if is_text else ("", "")
+    shared = commonprefix([text, rival])  # noqa: RUF071
+    prompt = re.sub(r"\s+\S*\Z", "", shared) if re.search(r"\s", shared) else "" if shared.isascii() else shared
+    record.take("system")
+    may_be_elsewhere = unused_fields([record], ()) and (record.renames or {}).get("prompt") != NO_FIELD
+    if not prompt or may_be_elsewhere:
+        raise BadFieldError(f'"{side}" answers no prompt. The keys are: {record.listed()}.')
+    return [said("user", prompt), said("assistant", text[len(prompt) :].lstrip())]
+
+
+def _words(message: Fields) -> str:
+    return message.label(message.find(*CONTENT))

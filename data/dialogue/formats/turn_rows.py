@@ -1,0 +1,118 @@
+"""Tables of one turn a row. They wait on disk, since the rows of a conversation may lie anywhere."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import IO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardtune.data.dialogue.counts import Counts
+from shardtune.data.dialogue.formats.fields import Fields, Renames
+from shardtune.data.dialogue.formats.reply_trees import ReplyTree
+from shardtune.data.dialogue.formats.spellings import CONVERSATION_ID, MESSAGE_ID, PARENT_ID, TIME, TURN
+from shardtune.data.dialogue.formats.times import seconds
+from shardtune.data.dialogue.split import digest
+from shardtune.data.dialogue.spool import Spool
+from shardtune.data.io.records import Record
+
+_NO_PARENT = ("", "0", "-1", "none", "null", "nan", "root")
+
+
+class TurnRow(NamedTuple):
+    fields: Fields
+    place: str
+    file: int
+
+
+class TurnRows:
+    def __init__(self, scratch: IO[bytes], renames: Renames, counts: Counts) -> None:
+        scratch.seek(0)
+        self.records, self.renames, self.counts = Spool[Record](scratch), renames, counts
+        self.files, self.groups, self.ids, self.parents = (array("q") for _ in range(4))
+        self.files_of_trees: set[int] = set()
+        self.has_ids = False
+        """Whether a later file may go on with these conversations."""
+
+    def add(self, record: Record, row: Fields, file: int) -> None:
+        name = row.find(*CONVERSATION_ID)
+        if name and not row.label(name):
+            raise row.fault(name, "is empty, so the row belongs to no conversation")
+        # The Ubuntu corpus numbers its conversations anew in each folder.
+        group = f"id {row.label('folder')}/{row.label(name)}" if name else f"file {file}"
+        own, parent = row.label(row.find(*MESSAGE_ID)), row.label(row.find(*PARENT_ID))
+        if own and (parent or "message_tree_id" in row):
+            self.files_of_trees.add(file)
+        self.has_ids |= bool(name)
+        self.records.add(record)
+        self.files.append(file)
+        self.groups.append(digest(group))
+        self.ids.append(digest(f"{group}\n{own or record.place}"))
+        self.parents.append(digest(f"{group}\n{parent}"))
+
+    def conversations(self) -> Iterator[list[TurnRow]]:
+        """In order of their first rows. Files may number their conversations each from 1, so one goes on in another
+        file only where its turns are numbered too."""
+        indices = np.flatnonzero(~self._in_trees())
+        _, firsts, groups = np.unique(np.asarray(self.groups)[indices], return_index=True, return_inverse=True)
+        order = np.argsort(firsts[groups], kind="stable")
+        for _, members in groupby(order, key=groups.__getitem__):
+            rows = [self._row(indices[member]) for member in members]
+            numbers = _places(rows, TURN)
+            is_one = numbers and len(set(numbers)) == len(rows)
+            for part in [rows] if is_one else [list(part) for _, part in groupby(rows, key=lambda row: row.file)]:
+                yield self._in_order(part)
+
+    def trees(self) -> Iterator[tuple[TurnRow, ReplyTree]]:
+        """Each tree, with its root's row. Rows that no root leads to are counted as dropped."""
+        indices = np.flatnonzero(self._in_trees())
+        ids, parents = np.asarray(self.ids)[indices], np.asarray(self.parents)[indices]
+        firsts = np.sort(np.unique(ids, return_index=True)[1])
+        self.counts.dropped.update(["repeated_message_id"] * (len(ids) - len(firsts)))
+        indices, ids, parents = indices[firsts], ids[firsts], parents[firsts]
+
+        has_parent = np.isin(parents, ids) & (parents != ids)
+        children = np.flatnonzero(has_parent)[np.argsort(parents[has_parent], kind="stable")]
+        sorted_parents, reached = parents[children], 0
+        for top in np.flatnonzero(~has_parent):
+            root = self._row(indices[top])
+            if parents[top] != ids[top] and root.fields.label(root.fields.find(*PARENT_ID)).lower() not in _NO_PARENT:
+                continue
+            tree, waiting = ReplyTree(), [(top, root.fields)]
+            while waiting:
+                node, message = waiting.pop()
+                below = children[
+                    sorted_parents.searchsorted(ids[node]) : sorted_parents.searchsorted(ids[node], "right")
+                ]
+                tree[message] = [self._row(index).fields for index in indices[below]]
+                waiting += zip(below, tree[message], strict=True)
+            reached += len(tree)
+            yield root, tree
+        self.counts.dropped.update(["parent_missing"] * (len(ids) - reached))
+        self.counts.items += int(self._in_trees().sum()) - reached
+
+    def _in_trees(self) -> NDArray[np.bool_]:
+        return np.isin(np.asarray(self.files), list(self.files_of_trees))
+
+    def _row(self, index: int) -> TurnRow:
+        record = self.records[index]
+        return TurnRow(Fields(record.value, "", self.renames), record.place, self.files[index])
+
+    def _in_order(self, rows: list[TurnRow]) -> list[TurnRow]:
+        """By their numbers, else by time. A file that is one conversation has an order of its own, which time does
+        not upset."""
+        first = rows[0].fields
+        keys: list[Sequence[str]] = [TURN, TIME] if first.find(*CONVERSATION_ID) else [TURN]
+        keys = [names for names in (TURN, TIME) if first.is_renamed(names[0])] or keys
+        for names in keys:
+            if places := _places(rows, names):
+                return [rows[index] for index in sorted(range(len(rows)), key=places.__getitem__)]
+        self.counts.conversations_unordered += any(first.find(*names) for names in keys)
+        return rows
+
+
+def _places(rows: Sequence[TurnRow], names: Sequence[str]) -> list[float]:
+    """Each row's number or time, or nothing unless all have one."""
+    places = [seconds(row.fields.label(row.fields.find(*names))) for row in rows]
+    return [] if None in places else [place or 0.0 for place in places]
