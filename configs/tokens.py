@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from shardtune.configs.base import FullPath, Settings
+from shardtune.configs.hub import DataNames, HubDataSettings
+from shardtune.configs.records import RecordSettings
 
 SHARD_SIZE = 100_000_000
 
@@ -43,9 +45,10 @@ class TokenSettings(TextSettings):
 class ShardingSettings(Settings):
     """Shards"""
 
-    data: Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)] = Field(
+    data: DataNames = Field(
         min_length=1,
-        description="Text, JSON Lines, CSV or Parquet files, folders or patterns; or hf:NAME to stream a data set.",
+        description="Text, JSON Lines, CSV or Parquet files, folders or patterns, also as hf://datasets/...; or "
+        "hf:NAME to stream a data set.",
     )
     output_dir: FullPath = Field(description="The folder for the shards.")
     tokenizer: TokenizerName = Field("gpt2", description="A Hugging Face hub name or a folder.")
@@ -61,12 +64,5 @@ class ShardingSettings(Settings):
     overwrite: bool = Field(False, description="Replace the shards of this name in the folder.")
 
 
-class HubSettings(Settings):
-    """Streamed data sets"""
-
-    subset: str | None = Field(None, description="The data set's configuration, such as sample-10BT.")
-    split: str = Field("train", description="The data set's split.")
-
-
-class PrepareSettings(HubSettings, TextSettings, ShardingSettings):
+class PrepareSettings(HubDataSettings, RecordSettings, TextSettings, ShardingSettings):
     """Everything that `prepare` takes."""

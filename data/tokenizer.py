@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.hub import hub_says, name_and_revision
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -24,13 +25,15 @@ def loading(what: str, name: str) -> Iterator[None]:
     """Explain a failure to load the `what` of the hub name or folder `name`."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # the hub client, transformers and safetensors each raise their own kinds
         if "trust_remote_code" in str(error):
             mend = "It comes with its own code; if you trust that, add --trust_remote_code."
         elif Path(name).is_dir():
             mend = f"The folder cannot be used: {first_line(error)}"
         else:
-            mend = f"It is not a folder, and the Hugging Face hub gave none. Check the name. ({first_line(error)})"
+            mend = f"It is not a folder, and the Hugging Face hub gave none: {hub_says(error)}"
         raise UserError(f"Cannot load the {what} {name}. {mend}") from error
 
 
@@ -41,7 +44,10 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Tokenizer:
     if Path(name).is_dir() and not any(_TOKENIZER_FILE.search(path.name) for path in Path(name).iterdir()):
         raise missing
     with loading("tokenizer of", name):
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        name, revision = name_and_revision(name)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            name, revision=revision, trust_remote_code=trust_remote_code
+        )
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # what transformers may make of a config alone
         raise missing
     return tokenizer

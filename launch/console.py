@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import sys
 import traceback
@@ -27,6 +28,8 @@ _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "WANDB_SILENT": "true",
 }
+_HUB_LOGS = ("huggingface_hub.utils._http", "huggingface_hub.file_download", "huggingface_hub.hf_api")
+_HUB_DELAY = re.compile(r"rate limit|retry|thrown while|trying to resume|could not reach", re.I)
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
@@ -76,3 +79,7 @@ def _quiet_libraries() -> None:
     os.environ.update(_QUIET | os.environ)
     warnings.simplefilter("ignore")
     logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
+    for log in map(logging.getLogger, _HUB_LOGS):  # a wait of minutes for a rate limit must not look like a hang
+        log.handlers, log.propagate = [_AboveTheBar()], False
+        log.filters = [lambda record: record.levelno >= logging.ERROR or bool(_HUB_DELAY.search(record.getMessage()))]
+        log.setLevel(logging.WARNING)

@@ -16,6 +16,7 @@ from shardtune.data.storage.cache import Entry
 from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.tokenizer import Tokenizer
 from shardtune.data.tokens.documents import text_files
+from shardtune.data.tokens.headerless import WIDTHS_VERSION, as_first_read, log_readings
 from shardtune.data.tokens.manifest import TokenManifest, check_listing, find_manifests, is_manifest
 from shardtune.data.tokens.raw_text import tokenise_once
 from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids
@@ -47,6 +48,8 @@ class TokenCorpus:
     """How the validation tokens were chosen, in words."""
     sources: list[TokenSource]
     fingerprint: str
+    versions: dict[str, int]
+    """Those of the code that made tokens of the files."""
 
     @property
     def manifests(self) -> dict[Path, TokenManifest]:
@@ -56,14 +59,34 @@ class TokenCorpus:
     def dropped(self) -> Counter[str]:
         return sum((Counter(source.entry.facts["dropped"]) for source in self.sources if source.entry), Counter())
 
+    @property
+    def first_fault(self) -> str:
+        faults = (source.entry.facts.get("first_fault") for source in self.sources if source.entry)
+        return next(filter(None, faults), "")
+
 
 def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
     sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _train_and_val_files(settings) if files]
-    train, val, rule = _split(settings, *sources)
-    if settings.max_samples:
-        count = settings.max_samples * settings.max_length + 1
-        train, val = train.first(count), val and val.first(count)
+    train, val, rule = _streams(settings, sources)
+    fingerprint = _fingerprint(sources, train, val, vocab_size)
+    versions = {name: number for each in sources if each.entry for name, number in each.entry.versions.items()}
+    first_read = [replace(source, shards=list(map(as_first_read, source.shards))) for source in sources]
+    if first_read != sources:
+        fingerprint = _fingerprint(first_read, *_streams(settings, first_read)[:2], vocab_size=None)
+        versions["widths"] = WIDTHS_VERSION
+    return TokenCorpus(train, val, rule, sources, fingerprint, versions)
 
+
+def _streams(settings: TokenDataSettings, sources: list[TokenSource]) -> tuple[Stream, Stream | None, str]:
+    train, val, rule = _split(settings, *sources)
+    if not settings.max_samples:
+        return train, val, rule
+    count = settings.max_samples * settings.max_length + 1
+    return train.first(count), val and val.first(count), rule
+
+
+def _fingerprint(sources: list[TokenSource], train: Stream, val: Stream | None, vocab_size: int | None) -> str:
+    """With `vocab_size`, the ids that it reads are checked too."""
     streams = [train, val] if val else [train]
     in_cache = {shard for source in sources if source.entry for shard in source.shards}
     checksums = _inspect([shard for each in streams for shard in each.shards if shard not in in_cache], vocab_size)
@@ -71,7 +94,7 @@ def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: Get
         [[each.start, each.stop, [(shard.shape, checksums.get(shard)) for shard in each.shards]] for each in streams],
         [source.entry and source.entry.fingerprint for source in sources],
     ]
-    return TokenCorpus(train, val, rule, sources, hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16])
+    return hashlib.sha256(json.dumps(described).encode()).hexdigest()[:16]
 
 
 def _train_and_val_files(settings: TokenDataSettings) -> tuple[list[Path], list[Path]]:
@@ -114,8 +137,7 @@ def _open(files: list[Path], settings: TokenDataSettings, vocab_size: int, get_t
         shards, manifests = [open_shard(file) for file in files if is_shard(file)], find_manifests(files)
         for path, manifest in manifests.items():
             check_listing(path, manifest, shards, vocab_size, whole=path in files)
-        if wide := [shard.path for shard in shards if shard.dtype.itemsize == 4 and not shard.offset]:
-            log.info("%s is read as 32-bit ids: in 16 bits, every second id would be tiny.", named(wide))
+        log_readings(shards)
         return TokenSource(shards, manifests)
     entry, shards = tokenise_once(files, settings, get_tokenizer())
     if (highest := entry.facts["highest_id"]) >= vocab_size:
@@ -159,14 +181,14 @@ def _stream(shards: list[StoredArray]) -> Stream:
     return Stream.of(list(filter(length_of, shards)))
 
 
-def _inspect(shards: list[StoredArray], vocab_size: int) -> dict[StoredArray, int]:
+def _inspect(shards: list[StoredArray], vocab_size: int | None) -> dict[StoredArray, int]:
     """Check the ids, and give each shard's checksum. Of a large corpus only a sample is read."""
     checksums = dict.fromkeys(shards, 0)
     total = sum(map(length_of, checksums))
     for shard in checksums:
         for ids in sample_ids(shard, length_of(shard) * TOKENS_TO_INSPECT // total):
             for token in (int(ids.min()), int(ids.max())):
-                if not 0 <= token < vocab_size:
+                if vocab_size and not 0 <= token < vocab_size:
                     raise foreign_id(shard, token, vocab_size)
             checksums[shard] = zlib.crc32(ids.data, checksums[shard])
     return checksums

@@ -1,16 +1,16 @@
-"""Text files, records and streamed data sets -> documents."""
+"""Text files and records -> documents."""
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from shardtune.configs.errors import RunError, UserError, first_line, suggestion
-from shardtune.configs.extras import import_extra
+from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.text import open_text
 from shardtune.data.io.files import expand, named
-from shardtune.data.io.records import Record, read_records
+from shardtune.data.io.records import OnBad, Record, read_records
 from shardtune.data.tokens.manifest import is_manifest
 from shardtune.data.tokens.shards import is_shard
 
@@ -20,6 +20,7 @@ Document = Iterable[str]
 """A document's text in blocks, because one file may be larger than memory."""
 
 _BLOCK_CHARS = 1 << 16
+_RECORDS_TO_RECOGNISE = 10
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _NOTES = re.compile(r"(readme|licen[cs]e|notice)\.\w+|source\.md|dataset_infos?\.json", re.I)
@@ -47,7 +48,7 @@ def text_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def holds_plain_text(path: Path, text_field: str | None) -> bool:
-    """Whether a file, folder or pattern is text and not dialogue, by the first record in it."""
+    """Whether a file, folder or pattern is text and not dialogue, by the first record in it that shows which."""
     files = [file for file in expand([path]) if _is_data(file) or not path.is_dir()]
     file = next(filter(holds_records, files), files[0] if files else None)
     if file is None:
@@ -57,9 +58,10 @@ def holds_plain_text(path: Path, text_field: str | None) -> bool:
             header = [name.strip(' \n"').lower() for name in re.split(r"[,;\t|]", text.readline(1000))]
         return len(header) < 2 or set(header).isdisjoint(_DIALOGUE_FIELDS) or any(" " in name for name in header)
     with suppress(UserError):  # whichever task takes the file will say what is wrong with it
-        for record in read_records(file):
+        for record in islice(read_records(file, on_bad=lambda fault: None), _RECORDS_TO_RECOGNISE):
             names = {str(name).lower() for name in record.value} if isinstance(record.value, dict) else set()
-            return text_field.lower() in names if text_field else "text" in names and names.isdisjoint(_DIALOGUE_FIELDS)
+            if (text_field or "text").lower() in names or not names.isdisjoint(_DIALOGUE_FIELDS):
+                return text_field.lower() in names if text_field else names.isdisjoint(_DIALOGUE_FIELDS)
     return False
 
 
@@ -67,29 +69,29 @@ def holds_records(path: Path) -> bool:
     return _suffix(path) in _RECORD_SUFFIXES or _opens_with_object(path)
 
 
-def read_documents(path: Path, text_field: str | None) -> Iterator[Document]:
+def read_documents(path: Path, text_field: str | None, on_bad: OnBad) -> Iterator[Document]:
     """Each record is a document, and so is a whole text file."""
     if holds_records(path):
-        yield from ([_text_of(record, text_field)] for record in read_records(path))
+        yield from documents_of(read_records(path, on_bad=on_bad), text_field, on_bad)
     else:
         yield _blocks(path)
 
 
-def stream_documents(name: str, subset: str | None, split: str, text_field: str | None) -> Iterator[Document]:
-    datasets = import_extra("datasets", f"Streaming {name}")
-    try:
-        rows = iter(datasets.load_dataset(name, subset, split=split, streaming=True))
-    except Exception as error:  # the hub client, fsspec and datasets each raise their own kinds
-        raise UserError(
-            f"Cannot open the data set {name}: {first_line(error)} Check it, --subset and --split."
-        ) from error
-    try:
-        for number, row in enumerate(rows, start=1):
-            yield [_text_of(Record(row, f"{name}, record {number}"), text_field)]
-    except RunError:
-        raise
-    except Exception as error:
-        raise RunError(f"The stream of {name} broke off: {first_line(error)}") from error
+def documents_of(records: Iterable[Record], text_field: str | None, on_bad: OnBad) -> Iterator[Document]:
+    for record in records:
+        try:
+            text = _text_of(record, text_field)
+        except UserError as fault:
+            on_bad(fault)
+        else:
+            yield [text]
+
+
+def text_columns(columns: list[str], text_field: str | None) -> list[str]:
+    """Those that a record's text is taken from. If there are none, all, for the refusal to list."""
+    own = [name for name in columns if name.lower() == (text_field or "text").lower()]
+    sections = [name for name in columns if any(name in names for names in _SECTIONS.values())]
+    return own or (sections if not text_field and _is_instruction(columns) else columns)
 
 
 def _suffix(path: Path) -> str:
@@ -127,12 +129,16 @@ def _text_of(record: Record, text_field: str | None) -> str:
         return _string(record, wanted)
     if name := next((name for name in fields if str(name).lower() == wanted.lower()), None):  # a column headed Text
         return _string(record, name)
-    if not text_field and "instruction" in fields and not fields.keys().isdisjoint(_SECTIONS["Response"]):
+    if not text_field and _is_instruction(fields):
         return _instruction_text(record)
     raise UserError(
         f'{record.place} has no field "{wanted}", only {", ".join(map(str, fields))[:200] or "none"}. '
         f"Name the one with the text in --text_field.{suggestion(wanted, map(str, fields))}"
     )
+
+
+def _is_instruction(names: Collection[str]) -> bool:
+    return "instruction" in names and any(name in names for name in _SECTIONS["Response"])
 
 
 def _instruction_text(record: Record) -> str:

@@ -1,38 +1,46 @@
 """Text -> a set of token shards with its manifest."""
 
 import glob
+import logging
 import re
-from collections.abc import Iterator
+from collections import Counter
 from itertools import chain, islice
 from pathlib import Path
 
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import RunError, UserError
+from shardtune.configs.hub import HubData
 from shardtune.configs.tokens import PrepareSettings
-from shardtune.data.io.files import warn_of_mixed_splits
 from shardtune.data.storage.atomic import flush_to_disk, staging
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
-from shardtune.data.tokens.documents import Document, read_documents, stream_documents, text_files
 from shardtune.data.tokens.encoding import DocumentEncoder
 from shardtune.data.tokens.manifest import ListedShard, TokenManifest, manifest_path, name_of_set
+from shardtune.data.tokens.sources import TextSources
+from shardtune.data.tokens.unfinished import Unfinished
 from shardtune.data.tokens.writer import write_shards
 
-_HUB = re.compile(r"^hf:(//datasets/)?")
+log = logging.getLogger(__name__)
 
 
 def prepare_shards(settings: PrepareSettings) -> TokenManifest:
     folder, name = settings.output_dir, settings.name or name_of_data(settings.data[0])
-    sources = [_documents(source, settings) for source in settings.data]
+    sources = TextSources(settings)
     if (old := _shards_of(folder, name)) and not settings.overwrite:
         raise UserError(f"{old[0]} exists already. Choose another --name or --output_dir, or add --overwrite.")
     tokenizer = load_tokenizer(settings.tokenizer, settings.trust_remote_code)
     encoder = DocumentEncoder(tokenizer, settings.add_bos)
 
-    draft = folder / f".{name}.draft"
+    draft, kept = folder / f".{name}.draft", folder / f".{name}.unfinished"
     with staging(draft, f"Another `prepare` is writing {name} into {folder}. Wait for it to end."):
-        documents = islice(chain(*sources), settings.max_documents)
-        shards = write_shards(encoder.encode(documents), encoder.dtype, draft, settings.shard_size)
-        if not shards:
-            raise UserError(f"There is no text in {', '.join(settings.data)}.")
+        done = Unfinished.in_folder(kept, settings, tokenizer)
+        _tokenise(sources, encoder, done, kept, draft)
+        if sources.broken:
+            if not done.shards:
+                raise sources.broken
+            done.keep(draft, kept)
+            raise RunError(f"{sources.broken}\nThe shards so far are in {kept}. The same command goes on from them.")
+        if not (shards := done.shards):
+            raise UserError(f"There is no text in {', '.join(settings.data)}. {done.bad.note}".strip())
+        done.hand_back(kept, draft)
         val_shards = min(settings.val_shards, len(shards) - 1)
         manifest = TokenManifest(
             tokenizer=settings.tokenizer,
@@ -40,8 +48,8 @@ def prepare_shards(settings: PrepareSettings) -> TokenManifest:
             vocab_sha256=vocabulary_digest(tokenizer, encoder.vocab_size),
             end_of_text_id=encoder.end_of_text_id,
             dtype=encoder.dtype.name,
-            documents=encoder.documents,
-            dropped=encoder.dropped,
+            documents=done.documents,
+            dropped=done.dropped | done.bad.dropped,
             total_tokens=sum(shard.tokens for shard in shards),
             shards=[
                 shard.model_copy(update={"file": f"{name}_{'val' if index < val_shards else 'train'}_{shard.file}"})
@@ -49,26 +57,28 @@ def prepare_shards(settings: PrepareSettings) -> TokenManifest:
             ],
         )
         _publish(draft, shards, manifest, folder, name)
+    if done.bad.note:
+        log.info("%s", done.bad.note)
     return manifest
 
 
 def name_of_data(source: str) -> str:
     """A name for what is made of a file, folder, pattern or data set."""
-    path = Path(_HUB.sub("", source)).absolute()
+    path = Path(data.name, data.path or "") if (data := HubData.named_by(source)) else Path(source).absolute()
     name = next((part for part in reversed(path.parts) if not re.search(r"[*?]", part)), "")
     return re.sub(r"[^\w+-]+", "-", name.partition(".")[0]).strip("+-") or "tokens"
 
 
-def _documents(source: str, settings: PrepareSettings) -> Iterator[Document]:
-    """Files are looked for at once, and read later."""
-    if _HUB.match(source):
-        return stream_documents(_HUB.sub("", source), settings.subset, settings.split, settings.text_field)
-    path = Path(source).expanduser().absolute()
-    if re.fullmatch(r"[\w-]+/[\w-]+", source) and not path.parent.exists():
-        raise UserError(f"The data file {path} does not exist. To stream from the Hugging Face hub, write hf:{source}.")
-    files = text_files([path])
-    warn_of_mixed_splits(files, "goes into the same shards as the training text. Prepare each split apart.")
-    return (document for file in files for document in read_documents(file, settings.text_field))
+def _tokenise(sources: TextSources, encoder: DocumentEncoder, done: Unfinished, kept: Path, draft: Path) -> None:
+    """Add to `done` all that the sources give."""
+    settings, read, full = sources.settings, done.documents + sum(done.dropped.values()), done.shards[:-1]
+    if read:
+        log.info("Going on after the %s documents in %s.", f"{read:,}", kept)
+    documents = islice(sources.documents(done), settings.max_documents and settings.max_documents - read)
+    runs = chain(done.last_ids(kept), encoder.encode(documents))
+    done.shards = full + write_shards(runs, encoder.dtype, draft, settings.shard_size, len(full))
+    done.documents += encoder.documents
+    done.dropped = dict(encoder.dropped + Counter(done.dropped))
 
 
 def _shards_of(folder: Path, name: str) -> list[Path]:

@@ -11,6 +11,7 @@ from shardtune.configs.train import TokenDataSettings
 from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.tokenizer import Tokenizer, tokenizer_digest
+from shardtune.data.tokens.bad_records import BadRecords
 from shardtune.data.tokens.documents import holds_records, read_documents
 from shardtune.data.tokens.encoding import DocumentEncoder
 from shardtune.data.tokens.preparation import name_of_data
@@ -27,13 +28,17 @@ def tokenise_once(
     """The entry holds all the text and no split, so runs with other seeds and --val_ratio share it too."""
 
     def build(folder: Path) -> dict[str, Any]:
-        encoder = DocumentEncoder(tokenizer, settings.add_bos)
-        documents = (document for file in files for document in read_documents(file, settings.text_field))
+        encoder, bad = DocumentEncoder(tokenizer, settings.add_bos), BadRecords(skips=settings.skip_bad_records)
+        documents = (document for file in files for document in read_documents(file, settings.text_field, bad.add))
         shards = write_shards(encoder.encode(documents), encoder.dtype, folder, SHARD_SIZE)
         if not shards:
-            raise UserError(f"There is no text in {commonpath(files)}.")
-        highest = max(shard.highest_id for shard in shards)
-        return {"shards": [shard.file for shard in shards], "highest_id": highest, "dropped": encoder.dropped}
+            raise UserError(f"There is no text in {commonpath(files)}. {bad.note}".strip())
+        return {
+            "shards": [shard.file for shard in shards],
+            "highest_id": max(shard.highest_id for shard in shards),
+            "dropped": {**encoder.dropped, **bad.dropped},
+            "first_fault": bad.first,
+        }
 
     key = {
         "data": [[content_digest(file, settings.cache_dir), holds_records(file)] for file in files],
@@ -42,4 +47,6 @@ def tokenise_once(
     }
     name, sizes = name_of_data(commonpath(files)), (settings.max_length, settings.max_samples)
     entry = cached(settings.cache_dir, name, *sizes, key, build, encoding=ENCODING_VERSION)
+    if fault := entry.facts.get("first_fault"):  # the entry is shared with runs that skip nothing
+        BadRecords(skips=settings.skip_bad_records).add(UserError(fault))
     return entry, [open_shard(entry.folder / file) for file in entry.facts["shards"]]

@@ -1,4 +1,4 @@
-"""One file of token ids: NumPy's .npy, nanoGPT's bare .bin, or llm.c's .bin with its header."""
+"""One file of token ids: NumPy's .npy, nanoGPT's bare .bin, llm.c's .bin with its header, or datatrove's .ds."""
 
 import math
 import os
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardtune.configs.errors import UserError
 from shardtune.configs.text import reading
 from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.tokens.headerless import bare_shard, datatrove_shard
 
 Ids = NDArray[np.integer[Any]]
 
@@ -32,7 +33,7 @@ _NOT_TOKENS = (
 
 
 def is_shard(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".bin")
+    return path.suffix.lower() in (".npy", ".bin", ".ds")
 
 
 def open_shard(path: Path) -> StoredArray:
@@ -41,12 +42,12 @@ def open_shard(path: Path) -> StoredArray:
         size = os.fstat(file.fileno()).st_size
         start = file.read(_LLMC_HEADER_BYTES)
         file.seek(0)
-        if not start:
+        if not start and not path.with_suffix(".ds.metadata").is_file():  # a datatrove task may get no documents
             raise UserError(f"{path} is empty. Copy or prepare it again, or remove it.")
         if start.startswith(_NOT_TOKENS):
             raise UserError(f"{path} is an archive, model weights or a Git LFS pointer, and not an array of token ids.")
         is_npy = start.startswith(npy.MAGIC_PREFIX) or path.suffix.lower() == ".npy"
-        shard = _as_tokens(StoredArray.from_header(file, path)) if is_npy else _bin_shard(path, start, size)
+        shard = _as_tokens(StoredArray.from_header(file, path)) if is_npy else _raw_shard(path, start, size)
     if size < shard.end:
         raise UserError(f"{path} is cut off: it has {size:,} of {shard.end:,} bytes. Copy or prepare it again.")
     if size > shard.end:
@@ -89,14 +90,9 @@ def _as_tokens(array: StoredArray) -> StoredArray:
     return replace(array, shape=(math.prod(array.shape),))
 
 
-def _bin_shard(path: Path, start: bytes, size: int) -> StoredArray:
+def _raw_shard(path: Path, start: bytes, size: int) -> StoredArray:
+    if path.suffix.lower() == ".ds":
+        return datatrove_shard(path, size)
     if dtype := _LLMC_DTYPES.get(int.from_bytes(start[:4], "little")):
         return StoredArray(path, np.dtype(dtype), (int.from_bytes(start[8:12], "little"),), _LLMC_HEADER_BYTES)
-    width = 4 if _looks_32_bit(start) else 2
-    return StoredArray(path, np.dtype(f"<u{width}"), (math.ceil(size / width),))
-
-
-def _looks_32_bit(start: bytes) -> bool:
-    """A bare file does not say. Read as 16 bits, ids of 32 make every second number tiny, which no text does."""
-    halves = np.frombuffer(start, "<u2", len(start) // 2)
-    return bool(len(halves) >= 64 and halves[1::2].max() < 8 and halves[0::2].max() >= 64)
+    return bare_shard(path, size)

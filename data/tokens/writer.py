@@ -15,13 +15,15 @@ from shardtune.data.tokens.manifest import ListedShard
 from shardtune.data.tokens.shards import Ids
 
 
-def write_shards(runs: Iterable[Ids], dtype: np.dtype[Any], folder: Path, shard_size: int) -> list[ListedShard]:
-    """Fill 000000.npy, 000001.npy and so on. All but the last hold `shard_size` tokens."""
+def write_shards(
+    runs: Iterable[Ids], dtype: np.dtype[Any], folder: Path, shard_size: int, first: int = 0
+) -> list[ListedShard]:
+    """Fill 000000.npy, 000001.npy and so on, or from the number `first`. All but the last hold `shard_size` tokens."""
     shards = []
     with progress("tokenising", unit=" tokens") as bar:
         bar.unit_scale = True
         for index, parts in groupby(_cut(runs, shard_size), itemgetter(0)):
-            path, tokens, highest_id = folder / f"{index:06d}.npy", 0, 0
+            path, tokens, highest_id = folder / f"{first + index:06d}.npy", 0, 0
             with writing(path), path.open("wb") as file:
                 write_npy_header(file, dtype, (0,))
                 for _, ids in parts:

@@ -12,7 +12,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokens import corpus
 from tests.support import tiny
-from tests.support.shards import random_ids, save_shards
+from tests.support.shards import prose, random_ids, save_shards
 
 A, B, C = (random_ids(count, seed=count) for count in (100, 60, 40))
 
@@ -49,6 +49,60 @@ def test_a_nanogpt_folder_opens_and_its_other_files_are_left_alone(dtype, extra)
     Path("shards/meta.pkl").write_bytes(pickle.dumps({"vocab_size": 65}))
     Path("shards/input.txt").write_text("To be")
     assert splits(vocab_size=extra + 1) == [[*A, extra], B * 2]
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<u4", "<i8"])
+@pytest.mark.parametrize(
+    "ids",
+    [A, A[:9], random_ids(900, below=4), [0] * 600 + A * 9, [257] * 999, random_ids(900, below=50_257)],
+    ids=["usual", "short", "dna", "padded", "constant", "gpt2"],
+)
+def test_a_bare_file_of_any_width_gives_its_own_ids(ids, dtype):
+    np.array(ids, dtype).tofile(save_shards() / "web.bin")
+    assert splits(vocab_size=50_257, val_ratio=0) == [ids, None]
+
+
+def test_a_bare_file_of_bytes_gives_them():
+    (save_shards() / "web.bin").write_bytes(text := prose(201).encode())
+    assert splits(vocab_size=50_257, val_ratio=0) == [list(text), None]
+
+
+def test_a_run_on_a_misread_file_still_knows_its_data():
+    np.array(A, "<i8").tofile(save_shards() / "web.bin")
+    assert (opened().fingerprint, opened().versions) == ("ed825bc174b7c975", {"widths": 2})
+    np.array(A, "<u4").tofile("shards/web.bin")
+    assert opened().versions == {}
+
+
+def datatrove(name, ids, width, *side_files):
+    np.array(ids, f"<u{width}").tofile(save_shards() / name)
+    sides = {"index": np.array([len(ids) // 2, len(ids)], "<u8").tobytes(), "loss": b"\1" * len(ids)}
+    sides["metadata"] = f"gpt2|{width}\n{len(ids)}\n{len(ids)} T".encode()
+    for kind in side_files:
+        Path(f"shards/{name}.{kind}").write_bytes(sides[kind])
+
+
+@pytest.mark.parametrize("width", [2, 4])
+@pytest.mark.parametrize("side_files", [(), ("index",), ("index", "metadata", "loss")], ids=str)
+def test_datatrove_shards_open_with_or_without_their_side_files(width, side_files, caplog):
+    datatrove("00000_web.ds", A, width, *side_files)
+    datatrove("00001_web.ds", B, width, *side_files)
+    datatrove("00002_web.ds", [], width, "metadata")
+    Path("shards/web.ds.metadata").write_text(f"gpt2|{width}\n160\n160 T")
+    assert splits(val_ratio=0) == splits("shards/*", val_ratio=0) == [A + B, None]
+    assert "loss" not in caplog.text
+
+
+@pytest.mark.parametrize("side_file", ["index", "metadata"])
+def test_a_datatrove_shard_is_held_to_its_side_file(side_file, caplog):
+    datatrove("web.ds", [5, 0, 7], 4, side_file)
+    Path("shards/web.ds.loss").write_bytes(b"\1\0\1")
+    assert splits(val_ratio=0) == [[5, 0, 7], None]
+    assert "masks are not applied" in caplog.text
+    datatrove("web.ds", A, 4, side_file)
+    datatrove("web.ds", A[:50], 4)
+    with pytest.raises(UserError, match=r"web\.ds is cut off"):
+        opened()
 
 
 @pytest.mark.parametrize("header", [(20240520, 1, "<u2"), (20240801, 7, "<u4")], ids=["gpt2", "llama3"])
@@ -98,6 +152,7 @@ def cut(path):
         ("web_1.npy", lambda path: np.save(path, np.array([*B, -100])), "id -100"),
         ("web_2.bin", lambda path: path.write_bytes(llmc(A)[:-2]), "cut off"),
         ("web_2.bin", lambda path: path.write_bytes(np.array(A, "<u2").tobytes()[:-1]), "cut off"),
+        ("web_2.bin", lambda path: np.array([*A, -100], "<i8").tofile(path), "id -100"),
         ("pytorch_model.bin", lambda path: torch.save(torch.ones(3), path), "model weights"),
     ],
 )

@@ -1,0 +1,1 @@
+"""The Hugging Face hub: commits, the files of models, and data sets."""
