@@ -1,19 +1,25 @@
 """What the settings of all commands share: strict keys, aliases, and errors in the user's words."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic.fields import FieldInfo
 
-from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.errors import UserError, shortened, suggestion
 
 FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 Paths = Annotated[
     list[FullPath], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
 ]
-BoolOrAuto = Annotated[bool | None, BeforeValidator(lambda value: None if value == "auto" else value)]
+BoolOrAuto = Annotated[
+    bool | None, BeforeValidator(lambda value: None if as_listed(value, ["auto"]) == "auto" else value)
+]
 Words = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value or [])]
+
+_MAX_FAULTS = 10
 
 
 class Settings(BaseModel):
@@ -36,25 +42,30 @@ class Settings(BaseModel):
         return spellings
 
     @classmethod
-    def named(cls, values: Mapping[str, Any], source: str) -> dict[str, Any]:
-        """`values` under the settings' own names. An unknown key is refused."""
-        spellings, named = cls.spellings(), dict[str, Any]()
+    def named(cls, values: Mapping[str, Any], source: str, also: Iterable[str] = ()) -> dict[str, Any]:
+        """`values` under the settings' own names, or under one that is `also` known. An unknown key is refused."""
+        spellings, named = {name: name for name in also} | cls.spellings(), dict[str, Any]()
         for key, value in values.items():
             name = spellings.get(str(key).strip().replace("-", "_"))
             if name is None:
-                raise UserError(f"{source}: unknown setting {key}.{suggestion(str(key), spellings)}")
+                raise UserError(f"{source}: unknown setting {shortened(key)}.{suggestion(str(key), spellings)}")
+            if field := cls.model_fields.get(name):
+                value = as_listed(value, choices_of(field))
             if named.setdefault(name, value) != value:
-                raise UserError(f"{source}: {name} is set twice, to {named[name]} and (as {key}) to {value}.")
+                first, second = shortened(named[name]), shortened(value)
+                raise UserError(f"{source}: {name} is set twice, to {first} and (as {key}) to {second}.")
         return named
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate `values`, naming every fault in one UserError."""
+        """Validate `values`, naming their faults in one UserError."""
         try:
             plain = {key: str(value) if isinstance(value, Path) else value for key, value in values.items()}
             return cls.model_validate(cls.named(plain, "settings"))
         except ValidationError as error:
-            raise UserError("\n".join(map(_explain, error.errors()))) from error
+            raise UserError("\n".join(map(_explain, error.errors()[:_MAX_FAULTS]))) from error
+        except OSError as error:  # a setting that may be a path is looked for
+            raise UserError(f"Cannot look for {shortened(error.filename)}: {error.strerror}.") from error
 
     def given(self) -> dict[str, Any]:
         """The settings that someone chose, as opposed to those left at a default."""
@@ -72,10 +83,26 @@ class Settings(BaseModel):
         return self.model_construct(chosen, **dict(self.parse(dict(self) | values)))
 
 
+def choices_of(field: FieldInfo) -> list[str]:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)]
+
+
+def as_listed(value: Any, choices: Iterable[str]) -> Any:
+    """The one of `choices` that `value` is in any letter case, or else `value`."""
+    matches = [choice for choice in choices if isinstance(value, str) and str(choice).casefold() == value.casefold()]
+    return matches[0] if len(matches) == 1 else value
+
+
+def product(first: Any, second: Any) -> float:
+    """Of the numbers as they are written, so that 0.1 of 1e-4 is the same as a flag that says 1e-5."""
+    return float(Decimal(str(first)) * Decimal(str(second)))
+
+
 def _explain(fault: Mapping[str, Any]) -> str:
-    message = str(fault["msg"]).removeprefix("Value error, ")
+    message = shortened(fault["msg"], 1000).removeprefix("Value error, ")
     if not fault["loc"]:
         return message
     if fault["type"] == "missing":
         return f"--{fault['loc'][0]} is required."
-    return f"--{fault['loc'][0]} {fault['input']}: {message}."
+    return f"--{fault['loc'][0]} {shortened(fault['input'])}: {message}."

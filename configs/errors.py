@@ -1,7 +1,11 @@
 """Failures that are explained in one message, with no traceback, and the wording of such messages."""
 
 import difflib
+import re
+import reprlib
 from collections.abc import Iterable, Sequence
+
+_MAX_WORD, _MAX_MESSAGE = 1000, 20_000
 
 
 class RunError(Exception):
@@ -9,6 +13,11 @@ class RunError(Exception):
 
     exit_status = 1
     label = "error: "
+
+    def __str__(self) -> str:
+        """Messages quote what users wrote, which may be of any size."""
+        message = shortened(super().__str__(), _MAX_MESSAGE)
+        return re.sub(r"\S+", lambda word: shortened(word[0], _MAX_WORD), message)
 
 
 class UserError(RunError, ValueError):
@@ -24,7 +33,17 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def listed(names: Sequence[str], most: int) -> str:
-    return ", ".join([*names[:most], *["..."] * (len(names) > most)])
+    return ", ".join([*map(shortened, names[:most]), *["..."] * (len(names) > most)])
+
+
+def shortened(value: object, most: int = 200) -> str:
+    """`value` for a message: its start and end if it is long, and of a collection only the first items."""
+    if isinstance(value, list | tuple | set | dict):
+        outline = reprlib.Repr()
+        outline.maxlevel, outline.maxstring = 3, most
+        value = outline.repr(value)
+    text = str(value)
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Config files, as people write them."""
 
 import json
+import math
 import re
 import tomllib
 from collections.abc import Callable, Iterable
@@ -9,15 +10,25 @@ from typing import Any
 
 import yaml
 
-from shardtune.configs.errors import UserError
-from shardtune.configs.text import FENCE, read_text
+from shardtune.configs.errors import UserError, in_units, shortened
+from shardtune.configs.text import FENCE, open_text
+
+MAX_CONFIG_SIZE = 2 * 2**20
+"""Characters in a file of settings, and in any YAML once its aliases are written out."""
+_MAX_STORED_SIZE = 128 * 2**20  # a manifest grows with its shards
+_MAX_YAML_VALUES = 20_000
+_MAX_DEPTH = 32
 
 _TOML_LINE = re.compile(r"""\[+[\w. -]+\]+\s*(#|$)|[\w.'" -]+=""")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, max_size: int = _MAX_STORED_SIZE) -> dict[str, Any]:
     """The keys and values of a JSON, YAML or TOML file, told apart by content."""
-    text = re.sub(r"(?<=[:=])\xa0", " ", FENCE.sub("", read_text(path)))
+    with open_text(path) as file:
+        text = file.read(max_size + 1)
+    if len(text) > max_size:
+        raise UserError(f"{path} is over {in_units(max_size)}, the limit for such a file. Is it the right one?")
+    text = re.sub(r"(?<=[:=])\xa0", " ", FENCE.sub("", text))
     first = next((line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")), "")
     parse: Callable[[str], Any]
     if first.startswith(("//", "/*")) or (first.startswith("{") and path.suffix.lower() not in (".yaml", ".yml")):
@@ -26,17 +37,29 @@ def read_config(path: Path) -> dict[str, Any]:
         kind, parse = ("TOML", tomllib.loads) if _TOML_LINE.match(first) else ("YAML", _parse_yaml)
     try:
         values = parse(text) if first else {}
+    except OverflowError as error:
+        raise UserError(f"{path} is too large: {error}.") from error
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"{path} is not valid {kind}: {error}") from error
+        raise UserError(f"{path} is not valid {kind}: {shortened(error, 1000)}") from error
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold keys and values at its top level.")
+    if _is_too_deep(values):
+        raise UserError(f"{path} nests its values deeper than the limit of {_MAX_DEPTH} levels.")
     return values
+
+
+def _is_too_deep(values: dict[str, Any]) -> bool:
+    level: list[Any] = [values]
+    for _ in range(_MAX_DEPTH):
+        inner = (each for outer in level for each in (outer.values() if isinstance(outer, dict) else outer))
+        level = [each for each in inner if isinstance(each, dict | list)]
+    return bool(level)
 
 
 def _parse_json(text: str) -> Any:
     """Comments and commas before a closing bracket become spaces, so that an error keeps its line and column."""
-    for extra in (r"//[^\n]*|#[^\n]*|/\*.*?\*/", r",(?=\s*[]}])"):
-        pattern = re.compile(rf'("(?:[^"\\\n]|\\.)*")|{extra}', re.DOTALL)
+    for extra in (r"//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", r",(?=\s*[]}])"):
+        pattern = re.compile(rf'("(?:[^"\\\n]|\\.)*"?)|{extra}', re.DOTALL)
         text = pattern.sub(lambda found: found[1] or re.sub(".", " ", found[0]), text)
     return json.loads(text, object_pairs_hook=_without_conflicts)
 
@@ -46,6 +69,26 @@ def _parse_yaml(text: str) -> Any:
 
 
 class _YamlLoader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.values, self.characters = 0.0, 0.0
+        self.sizes: dict[yaml.Node | None, tuple[float, float]] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """An alias counts as all that it stands for, since nested ones multiply. One inside its anchor has no end."""
+        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        values, characters = self.values, self.characters
+        node = super().compose_node(parent, index)
+        if not is_alias:
+            text = node.value if isinstance(node, yaml.ScalarNode) else ""
+            self.sizes[node] = (self.values - values + 1, self.characters - characters + len(text))
+        size = self.sizes.get(node, (math.inf, math.inf))
+        self.values, self.characters = values + size[0], characters + size[1]
+        if self.values > _MAX_YAML_VALUES or self.characters > MAX_CONFIG_SIZE:
+            limits = f"{_MAX_YAML_VALUES:,} values and {in_units(MAX_CONFIG_SIZE)}"
+            raise OverflowError(f"the limit for YAML, with its aliases written out, is {limits}")
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         _without_conflicts((key.value, value.value) for key, value in node.value if isinstance(value, yaml.ScalarNode))
         return super().construct_mapping(node, deep)
@@ -63,6 +106,6 @@ def _without_conflicts(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
         if key in values and values[key] != value:
-            raise ValueError(f"{key} is set twice, to {values[key]} and to {value}. Keep one.")
+            raise ValueError(f"{key} is set twice, to {shortened(values[key])} and to {shortened(value)}. Keep one.")
         values[key] = value
     return values

@@ -5,6 +5,8 @@ from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from shardtune.configs.errors import listed
+
 log = logging.getLogger(__name__)
 
 _SECTIONS = ("model", "data", "training")
@@ -45,7 +47,7 @@ def flatten(config: Mapping[str, Any], path: Path, settings: Container[str]) -> 
     definitions = _leaves(config["ablation_configs"]) if isinstance(config.get("ablation_configs"), dict) else ()
     unused += [f"ablation_configs.{key}" for key, _ in definitions if ".use" not in key]
     if unused:
-        log.warning("%s: these keys have no effect: %s.", path, ", ".join(unused))
+        log.warning("%s: these keys have no effect: %s.", path, listed(unused, 50))
     return flat
 
 

@@ -1,21 +1,36 @@
 """The settings of a training run. Each is declared here once, as flag, config key and help text."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, Field, field_validator, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, PlainSerializer, field_validator, model_validator
 
-from shardtune.configs.base import BoolOrAuto, FullPath, Paths, Settings, Words
+from shardtune.configs.base import BoolOrAuto, FullPath, Paths, Settings, Words, as_listed
 from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
 from shardtune.configs.tokens import TokenizerName, TokenSettings
+from shardtune.configs.words import with_words_as_listed
 
 FORMAT_VERSION = 1
 LENGTH = {"max_epochs", "max_steps"}
 """The settings that a named checkpoint may be extended by."""
 
 Precision = Literal["auto", "bf16", "fp16", "fp32"]
+
+
+def _whole_or_share(steps: float) -> float:
+    if steps > 1 and steps % 1:
+        raise ValueError("give whole steps, or a share of the run below 1")
+    return steps
+
+
+Amount = Annotated[
+    float, AfterValidator(lambda number: number if number % 1 else int(number)), PlainSerializer(lambda number: number)
+]
+"""A number that is shown and stored with no point when it is whole."""
+Steps = Annotated[Amount, AfterValidator(_whole_or_share)]
+"""Whole steps, or below 1 a share of the run."""
 
 
 class ModelSettings(Settings):
@@ -111,7 +126,7 @@ class BatchSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _take_auto(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if values.get("batch_size") != "auto":
+        if as_listed(values.get("batch_size"), ["auto"]) != "auto":
             return values
         return {name: value for name, value in values.items() if name != "batch_size"} | {"auto_batch_size": True}
 
@@ -122,7 +137,11 @@ class OptimizerSettings(Settings):
     learning_rate: float = Field(1e-5, ge=0, description="AdamW's peak learning rate. With LoRA it is 1e-4 by default.")
     lr_schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="The decay after warm-up.")
     min_lr: float = Field(0.0, ge=0, description="The learning rate that the decay heads for.")
-    warmup_steps: int | None = Field(None, ge=0, description="Steps of linear warm-up. Default: 3% of the run.")
+    warmup_steps: Steps | None = Field(
+        None, ge=0, description="Steps of warm-up, or below 1 a share of the run. Default: 0.03."
+    )
+    warmup_start_lr: float = Field(0.0, ge=0, description="The learning rate that warm-up rises from.")
+    warmup_shape: Literal["linear", "log"] = Field("linear", description="How it rises.")
     adam_beta1: float = Field(0.9, ge=0, lt=1, description="Decay of Adam's first moment.")
     adam_beta2: float = Field(0.999, ge=0, lt=1, description="Decay of Adam's second moment.")
     adam_eps: float = Field(1e-8, gt=0, description="Adam's epsilon.")
@@ -133,10 +152,15 @@ class OptimizerSettings(Settings):
 class DurationSettings(Settings):
     """Length of the run"""
 
-    max_epochs: int | None = Field(3, ge=1, description="Passes over the data; no limit if only --max_steps is given.")
+    max_epochs: Amount | None = Field(
+        3, gt=0, description="Passes over the data, such as 2 or 0.5; no limit if only --max_steps is given."
+    )
     max_steps: int | None = Field(None, ge=1, description="Stop after this many optimiser steps.")
-    eval_interval: int = Field(
-        200, ge=0, description="Steps between evaluations, besides those at the start and each epoch's end; 0 for none."
+    eval_interval: Steps = Field(
+        200,
+        ge=0,
+        description="Steps between evaluations, besides those at the start and each epoch's end; 0 for none. "
+        "Below 1, a share of the run.",
     )
     early_stopping_patience: int | None = Field(
         None, ge=1, description="Stop after this many evaluations in a row with no improvement."
@@ -168,7 +192,10 @@ class CheckpointSettings(Settings):
     resume: str = Field(
         "auto", description="auto goes on from the newest checkpoint in --output_dir; never; or a checkpoint's path."
     )
-    checkpoint_interval: int = Field(0, ge=0, description="Steps between checkpoints; 0 to go by time alone.")
+    checkpoint_interval: Steps = Field(
+        0, ge=0, description="Steps between checkpoints, or below 1 a share of the run; 0 to go by time alone."
+    )
+    checkpoint_each_epoch: bool = Field(False, description="Also save one at each epoch's end.")
     checkpoint_minutes: float = Field(30, ge=0, description="The longest time between checkpoints; 0 for no limit.")
     keep_checkpoints: int = Field(2, ge=1, description="How many of the newest checkpoints are kept.")
     save_checkpoints: bool = Field(True, description="With false, none is saved, not even at a signal or the end.")
@@ -180,6 +207,7 @@ class OutputSettings(Settings):
     output_dir: FullPath | None = Field(None, description="The run's folder. Default: a new one under outputs/.")
     eval_generations: int = Field(3, ge=0, description="Texts that a language model generates at each evaluation.")
     report: bool = Field(True, description="Write report.html when the job ends.")
+    use_wandb: bool = Field(True, description="Log to wandb, besides metrics.jsonl.")
     wandb_project: str | None = Field(None, description="Default: $WANDB_PROJECT, else shardtune.")
     wandb_run_name: str | None = Field(None, description="Default: $WANDB_NAME, else the name of the run's folder.")
     format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="The version of a config file.")
@@ -232,6 +260,11 @@ class TrainSettings(
         if task == "features":
             names |= {"from_scratch", "tokenizer", "special_tokens", "router_aux_loss_coef", "max_length", "compile"}
         return names if self.use_lora else names | LoraSettings.__annotations__.keys() - {"use_lora"}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_words_in_any_case(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return with_words_as_listed(values)
 
     @model_validator(mode="after")
     def _check_dtypes(self) -> Self:

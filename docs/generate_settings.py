@@ -1,4 +1,4 @@
-"""Writes settings.md from the settings' declarations: python docs/generate_settings.py"""
+"""Writes settings.md, and the table in trainer.md, from the declarations: python docs/generate_settings.py"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,13 +10,17 @@ from shardtune.configs.check import CheckSettings
 from shardtune.configs.features import PredictSettings, ShardSettings
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
+from shardtune.configs.trainer.names import IDLE, RESTRICTIONS, TRANSLATIONS
 from shardtune.launch.flags import argument_of, flags_of, topics
 
 PAGE = Path(__file__).with_name("settings.md")
+TRAINER_PAGE = Path(__file__).with_name("trainer.md")
+TRAINER_HEADER = "| name | in shardtune |\n|---|---|\n"
 INTRODUCTION = """# Settings
 
-Each setting is a flag, with underscores or hyphens, and a key of a `--config` file. This page is generated from their
-declarations. Some defaults depend on the task:
+Each setting is a flag, with underscores or hyphens, and a key of a `--config` file. Its choices count in any letter
+case. `train` also takes [the Hugging Face Trainer's names](trainer.md). This page is generated from the declarations.
+Some defaults depend on the task:
 
 | | dialogue | tokens | features |
 |---|---|---|---|
@@ -63,5 +67,17 @@ def lines() -> Iterator[str]:
             yield ""
 
 
+def trainer_page() -> str:
+    """The page as it is written down to its table, which comes last."""
+    rows = [(each.names, each.text) for each in TRANSLATIONS]
+    for each in RESTRICTIONS:
+        allowed = "off" if "false" in each.values else " or ".join(each.values)
+        rows.append((each.names, f"Refused unless {allowed}: {each.reason}"))
+    rows += [(names, f"No effect. {reason}") for reason, names in IDLE.items()]
+    table = "".join(f"| `{'`, `'.join(names.split())}` | {text} |\n" for names, text in rows)
+    return TRAINER_PAGE.read_text(encoding="utf-8").partition(TRAINER_HEADER)[0] + TRAINER_HEADER + table
+
+
 if __name__ == "__main__":
+    TRAINER_PAGE.write_text(trainer_page(), encoding="utf-8")
     PAGE.write_text("\n".join(lines()), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""What shardtune offers to Python programs. Keyword arguments are train's settings, under their flags' names."""
+"""What is offered to Python programs. Keyword arguments are train's settings, under our names or the Trainer's."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.trainer.translate import settings_from
 from shardtune.data.dialogue.render.chat import prompt_ids
 from shardtune.data.examples import Layout
 from shardtune.data.features.dataset import ShardDataset
@@ -34,19 +35,19 @@ def train(**settings: Any) -> Path:
     """Train, or resume, and return the run's folder. Under torchrun, call it on every rank."""
     from shardtune.trainers.run import run_training  # imports DeepSpeed, which a loop of your own does not need
 
-    return run_training(TrainSettings.parse(settings))
+    return run_training(settings_from(TrainSettings, settings))
 
 
 def evaluate(**settings: Any) -> dict[str, float]:
     """What `eval --json` prints."""
     from shardtune.trainers.evaluation import run_evaluation
 
-    return run_evaluation(EvalSettings.parse(settings))
+    return run_evaluation(settings_from(EvalSettings, settings))
 
 
 def samples(**settings: Any) -> Iterator[dict[str, Any]]:
     """What `preview --json` prints: each sample of the extractor, or each window of tokens."""
-    return open_task(TrainSettings.parse(settings)).previews()
+    return open_task(settings_from(TrainSettings, settings)).previews()
 
 
 def steps(
@@ -57,7 +58,7 @@ def steps(
     A language model's batch has `ids` and `labels`, and perhaps `loss_at`: the positions in the flattened `ids` that
     predict the labels. Dialogues come as padded rows, which any model takes.
     """
-    plan = make_plan(TrainSettings.parse(settings), world_size, device_at_hand())
+    plan = make_plan(settings_from(TrainSettings, settings), world_size, device_at_hand())
     examples, size = {"train": plan.task.train, "val": plan.task.val}[split], plan.batching.examples_per_step
     if examples is None:
         return

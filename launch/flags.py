@@ -4,15 +4,16 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn, TypeVar, get_args, get_origin
+from typing import Any, NoReturn, TypeVar, get_args, get_origin
 
 from pydantic import AliasChoices
 from pydantic.fields import FieldInfo
 
-from shardtune.configs.base import Settings
+from shardtune.configs.base import Settings, choices_of
 from shardtune.configs.errors import UserError, suggestion
-from shardtune.configs.files import read_config
+from shardtune.configs.files import MAX_CONFIG_SIZE, read_config
 from shardtune.configs.sectioned import flatten, is_sectioned
+from shardtune.configs.trainer.translate import settings_from, trainer_names
 
 S = TypeVar("S", bound=Settings)
 
@@ -20,6 +21,11 @@ S = TypeVar("S", bound=Settings)
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
+
+
+class _OneOrMany(argparse.Action):
+    def __call__(self, parser: object, flags: argparse.Namespace, words: Any, flag: str | None = None) -> None:
+        setattr(flags, self.dest, words[0] if len(words) == 1 else words)
 
 
 def parse_flags(kind: type[S], name: str, description: str, argv: Sequence[str] | None = None) -> S:
@@ -36,19 +42,24 @@ def parse_flags(kind: type[S], name: str, description: str, argv: Sequence[str] 
         group = parser.add_argument_group(heading)
         for setting, field in fields.items():
             group.add_argument(*flags_of(setting, field), dest=setting, **argument_of(field))
+    for other in trainer_names(kind):
+        parser.add_argument(f"--{other}", nargs="*", action=_OneOrMany, help=argparse.SUPPRESS)
 
     parsed, unknown = parser.parse_known_args([_underscored(word) for word in (sys.argv[1:] if argv is None else argv)])
     if unknown:
         word = unknown[0].partition("=")[0]
-        known = [f"--{key}" for key in (*kind.spellings(), "config")]
+        known = [f"--{key}" for key in (*kind.spellings(), *trainer_names(kind), "config")]
         noun = "flag" if word.startswith("-") else "argument"
         raise UserError(f"Unknown {noun} {word}.{suggestion(word, known) or ' See --help.'}")
     flags = vars(parsed)
-    if path := flags.pop("config", None):
-        values = read_config(file := Path(path).expanduser())
-        stored = kind.named(flatten(values, file, kind.spellings()) if is_sectioned(values) else values, path)
-        flags = {key: value for key, value in stored.items() if value is not None} | flags
-    return kind.parse(flags)
+    path, stored = flags.pop("config", ""), dict[str, Any]()
+    if path:
+        values = read_config(file := Path(path).expanduser(), MAX_CONFIG_SIZE)
+        values = flatten(values, file, kind.spellings()) if is_sectioned(values) else values
+        stored = {
+            key: value for key, value in kind.named(values, path, trainer_names(kind)).items() if value is not None
+        }
+    return settings_from(kind, stored, flags)
 
 
 def topics(kind: type[Settings]) -> dict[str, dict[str, FieldInfo]]:
@@ -77,12 +88,10 @@ def argument_of(field: FieldInfo) -> dict[str, Any]:
     text = str(field.description)
     if not field.is_required() and not field.default_factory and field.default not in (None, "", []):
         text += f" Default: {str(field.default).lower()}."
-    how: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "VALUE"}
+    how: dict[str, Any] = {"help": text.replace("%", "%%"), "metavar": "|".join(choices_of(field)) or "VALUE"}
     for kind in (field.annotation, *get_args(field.annotation)):
         if kind is bool:
             how |= {"nargs": "?", "const": True, "metavar": "true|false"}
-        elif get_origin(kind) is Literal:
-            how |= {"metavar": "|".join(get_args(kind))}
         elif get_origin(kind) is list:
             how |= {"nargs": "+"}
     return how

@@ -13,7 +13,6 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from pydantic import ValidationError
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
@@ -59,7 +58,6 @@ class Engine:
 
         with redirect_stdout(sys.stderr if settings.verbose else io.StringIO()):  # DeepSpeed prints as it starts
             deepspeed.init_distributed(dist.get_backend())
-            _check_config(config, settings.deepspeed)
             torch.manual_seed(settings.seed)
             with _partitioned_loading(config):
                 self.module = plan.task.load_model(dtype)
@@ -133,17 +131,6 @@ class Engine:
         sums: dict[str, Tensor] = self.deepspeed(**on_device)
         totals |= {name: totals.get(name, 0) + value.detach().double() for name, value in sums.items()}
         return sums
-
-
-def _check_config(config: dict[str, Any], source: str) -> None:
-    """DeepSpeed would find these mistakes only after the weights have loaded."""
-    try:
-        deepspeed.DeepSpeedConfig(deepcopy(config))
-    except ValidationError as error:
-        faults = "; ".join(f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        raise UserError(f"DeepSpeed refuses {source}. {faults}.") from error
-    except (AssertionError, ValueError, TypeError, deepspeed.DeepSpeedConfigError) as error:
-        raise UserError(f"DeepSpeed refuses {source}: {error}") from error
 
 
 @contextmanager

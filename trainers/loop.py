@@ -64,6 +64,8 @@ class Loop:
                 **speedometer.read(batches, task.footprint.flops(batches)),
             }
             self.conclude_step()
+            if step.ends_epoch and settings.checkpoint_each_epoch:
+                self.checkpoints.save()
             self.checkpoints.save_if_due()
 
         self.checkpoints.save()

@@ -6,25 +6,31 @@ which must agree. What is still open after that follows from the device and from
 
 import hashlib
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from shardtune.configs.demo import DEMO
 from shardtune.configs.devices import Device, find_gpu
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import UserError, shortened
 from shardtune.configs.train import LENGTH, EvalSettings, TrainSettings
-from shardtune.configs.zero import stated_settings, turns_off
+from shardtune.configs.words import PRESETS
+from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
 from shardtune.data.io.files import expand
 from shardtune.data.storage.atomic import writing
 from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
+from shardtune.trainers.distributed.zero_check import check_engine_config
 from shardtune.trainers.estimate.estimate import Estimate
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.tasks import TASKS
 from shardtune.trainers.tasks.base import Task
 
 log = logging.getLogger(__name__)
+
+_CURVE = ("min_lr", "warmup_start_lr", "warmup_shape")
+"""Early releases did not take these from a DeepSpeed file, so a run that goes on keeps its own."""
 
 
 def resolve(
@@ -34,7 +40,7 @@ def resolve(
 
     A run that goes on from `earlier` keeps its precision, total batch and warm-up, whatever its ranks and length now.
     """
-    settings = _before_data(_going_on(asked, earlier) if earlier else asked, device)
+    settings = _before_data(_going_on(asked, earlier) if earlier else asked, device, earlier)
     if earlier:
         kept = earlier.model_dump(include={"total_batch_size", "warmup_steps"})
         settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(**kept)
@@ -43,7 +49,12 @@ def resolve(
 
     task = TASKS[str(settings.task)](settings)
     schedule = Schedule(settings, len(task.train), batching.examples_per_step)
-    found = {"max_epochs": schedule.max_epochs, "warmup_steps": schedule.warmup_steps}
+    as_begun = replace(schedule, settings=earlier) if earlier else schedule
+    found = {
+        "max_epochs": schedule.max_epochs,
+        "warmup_steps": as_begun.in_steps(settings.warmup_steps) if settings.warmup_steps else schedule.warmup_steps,
+        "checkpoint_interval": schedule.in_steps(settings.checkpoint_interval),
+    }
     if settings.auto_batch_size:
         most = -(-batching.examples_per_step // world_size)
         found["batch_size"] = Estimate(settings, task.footprint, device, world_size).largest_batch_size(most)
@@ -61,17 +72,28 @@ def resolve_without_data(asked: TrainSettings, device: Device) -> TrainSettings:
     return _for_task("tokens" if asked.task == "tokens" else "dialogue", asked, device)
 
 
-def adopt_zero_config(settings: TrainSettings) -> TrainSettings:
+def adopt_zero_config(settings: TrainSettings, earlier: TrainSettings | None = None) -> TrainSettings:
     """`settings` with the values that their DeepSpeed file states. A value that contradicts a flag is refused."""
     file, mend = settings.deepspeed, 'Make them agree, or write "auto" in the file.'
-    stated = stated_settings(file, settings.example_size, trains=not isinstance(settings, EvalSettings))
-    for key, (name, value) in stated.items():
+    trains, begun = not isinstance(settings, EvalSettings), earlier if earlier and earlier.deepspeed == file else None
+    stated = stated_settings(settings, trains)
+    review_keys(file, trains, has_run=begun is not None)
+    for key, name, value in stated:
         chosen = settings.given().get(name, "auto")
-        settings = settings.with_values(**{name: value})
-        if chosen not in ("auto", getattr(settings, name)):
-            raise UserError(f"{file} sets {key} to {value}, but --{name} is {chosen}. {mend}")
+        try:
+            adopted = settings.with_values(**{name: value})
+        except UserError as error:
+            raise UserError(f"{file}: {key} counts as {error}") from error
+        if begun and name in _CURVE and (kept := getattr(begun, name)) != getattr(adopted, name):
+            log.warning("%s: %s has no effect on this run, which began with --%s %s.", file, key, name, kept)
+            adopted = settings.with_defaults(**{name: kept})
+        elif chosen not in ("auto", getattr(adopted, name)):
+            raise UserError(f"{file} sets {key} to {shortened(value)}, but --{name} is {chosen}. {mend}")
+        settings = adopted
     if turns_off(file, precision := settings.precision):
         raise UserError(f"{file} sets {precision}.enabled to false, but --precision is {precision}. {mend}")
+    if file not in PRESETS:
+        check_engine_config(engine_config(settings, 1), file)
     return settings
 
 
@@ -79,12 +101,14 @@ def _going_on(asked: TrainSettings, earlier: TrainSettings) -> TrainSettings:
     if asked.resume not in ("auto", "never") and not asked.model and not asked.data:  # a checkpoint is all that is said
         unlimited = dict.fromkeys(LENGTH) if LENGTH & asked.given().keys() else {}
         asked = earlier.with_values(**unlimited | asked.given())
+    if earlier.task != "tokens" and asked.eval_steps == earlier.eval_steps:  # it had no effect when the run began
+        asked = asked.with_values(eval_steps=None)
     if asked.use_lora and asked.lora_experts is None:
         asked = asked.with_values(lora_experts=earlier.lora_experts)
     return asked.with_values(precision=earlier.precision) if asked.precision == "auto" else asked
 
 
-def _before_data(asked: TrainSettings, device: Device) -> TrainSettings:
+def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | None = None) -> TrainSettings:
     settings = _for_scoring(asked) if isinstance(asked, EvalSettings) else asked
     if not settings.model and not settings.data:
         log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
@@ -96,23 +120,34 @@ def _before_data(asked: TrainSettings, device: Device) -> TrainSettings:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
 
     task: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
-    if idle := sorted(asked.unused(task) & asked.model_dump(exclude_defaults=True).keys()):
+    if idle := sorted((asked.unused(task) - {"eval_steps"}) & asked.model_dump(exclude_defaults=True).keys()):
         without_lora = " without --use_lora" * any("lora" in name for name in idle)
         log.warning("These have no effect on --task %s%s: --%s.", task, without_lora, ", --".join(idle))
-    settings = _for_task(task, settings, device)
+    settings = _for_task(task, settings, device, earlier)
     if settings.min_lr > settings.learning_rate:
         raise UserError(f"--min_lr {settings.min_lr} is above --learning_rate {settings.learning_rate}.")
     return settings
 
 
-def _for_task(task: str, settings: TrainSettings, device: Device) -> TrainSettings:
+def _for_task(
+    task: str, settings: TrainSettings, device: Device, earlier: TrainSettings | None = None
+) -> TrainSettings:
     defaults = TASKS[task].defaults(settings := settings.with_values(task=task))
-    settings = adopt_zero_config(settings.with_defaults(**defaults))
+    settings = adopt_zero_config(settings.with_defaults(**defaults), earlier)
+    if task != "tokens" and settings.eval_steps is not None and not isinstance(settings, EvalSettings):
+        settings = _evaluating_every(settings, defaults.get("eval_interval", TrainSettings().eval_interval))
     if settings.precision == "auto":
         is_old = not find_gpu(device.name) and not device.is_cpu and not has_bf16(torch.device("cuda"))
         lacks_bf16 = device.is_cpu or is_old or turns_off(settings.deepspeed, "bf16")
         settings = settings.with_values(precision=defaults.get("precision", "fp32" if lacks_bf16 else "bf16"))
     return settings
+
+
+def _evaluating_every(settings: TrainSettings, usual_interval: float) -> TrainSettings:
+    """--eval_steps as the Trainer means it. It may replace the usual interval, which a run's config.json states."""
+    if settings.eval_interval not in (usual_interval, steps := settings.eval_steps):
+        raise UserError(f"--eval_steps {steps} contradicts --eval_interval {settings.eval_interval}. Keep one.")
+    return settings.with_values(eval_interval=steps, eval_steps=None)
 
 
 def _for_scoring(asked: EvalSettings) -> EvalSettings:

@@ -66,6 +66,7 @@ class Step:
     """The step's examples, as positions in the epoch's order."""
     learning_rate: float
     evaluates: bool
+    ends_epoch: bool
 
 
 @dataclass(frozen=True)
@@ -81,31 +82,38 @@ class Schedule:
         return math.ceil(self.examples / self.examples_per_step)
 
     @property
-    def max_epochs(self) -> int | None:
+    def max_epochs(self) -> float | None:
         """The default gives way to --max_steps."""
         return self.settings.given().get("max_epochs") if self.settings.max_steps else self.settings.max_epochs
 
     @property
     def total_steps(self) -> int:
-        return min(filter(None, [self.settings.max_steps, (self.max_epochs or 0) * self.steps_per_epoch]))
+        return min(filter(None, [self.settings.max_steps, math.ceil((self.max_epochs or 0) * self.steps_per_epoch)]))
 
     @property
     def warmup_steps(self) -> int:
         chosen = self.settings.warmup_steps
-        return math.ceil(_WARM_UP_SHARE * self.total_steps) if chosen is None else chosen
+        return self.in_steps(_WARM_UP_SHARE if chosen is None else chosen)
+
+    def in_steps(self, steps_or_share: float) -> int:
+        return math.ceil(steps_or_share * (self.total_steps if steps_or_share < 1 else 1))
 
     def step(self, number: int) -> Step:
         epochs_done, index = divmod(number - 1, self.steps_per_epoch)
         start = index * self.examples_per_step
         positions = range(start, min(start + self.examples_per_step, self.examples))
-        interval = self.settings.eval_interval or self.total_steps
-        evaluates = positions.stop == self.examples or number == self.total_steps or number % interval == 0
-        return Step(number, epochs_done + 1, positions, self.learning_rate(number), evaluates)
+        interval = self.in_steps(self.settings.eval_interval) or self.total_steps
+        ends_epoch = positions.stop == self.examples
+        evaluates = ends_epoch or number == self.total_steps or number % interval == 0
+        return Step(number, epochs_done + 1, positions, self.learning_rate(number), evaluates, ends_epoch)
 
     def learning_rate(self, number: int) -> float:
         peak, floor, warmup = self.settings.learning_rate, self.settings.min_lr, self.warmup_steps
         if number <= warmup:
-            return peak * number / warmup
+            start = self.settings.warmup_start_lr
+            if self.settings.warmup_shape == "log" and warmup > 1:
+                return start + (peak - start) * math.log(number, warmup)
+            return start + (peak - start) * number / warmup
         done = (number - 1 - warmup) / (self.total_steps - warmup)  # below 1, so that the last step learns too
         left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return floor + (peak - floor) * left[self.settings.lr_schedule]

@@ -51,3 +51,27 @@ def test_yaml_leaves_names_as_they_are_written(name):
 def test_a_broken_or_ambiguous_config_is_refused(text, cause):
     with pytest.raises(UserError, match=f"config.json.*{cause}"):
         read(text)
+
+
+def laughs(shape):
+    return "a0: &a0 {x: y}\n" + "".join(f"a{n + 1}: &a{n + 1} {shape % ', '.join([f'*a{n}'] * 9)}\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("text", "limit"),
+    [
+        (laughs("[%s]"), "20,000 values"),
+        (laughs("{<<: [%s]}"), "20,000 values"),
+        ("a: &a [*a]", "20,000 values"),
+        (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 300}]", "2.0 MiB"),
+        ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
+    ],
+    ids=["aliases", "merges", "loop", "long aliases", "depth"],
+)
+def test_a_config_that_expands_past_a_limit_is_refused(text, limit):
+    with pytest.raises(UserError, match=f"config.json.*{limit}"):
+        read(text)
+
+
+def test_yaml_may_share_values():
+    assert read("a: &a {x: 1}\nb: {<<: *a, y: 2}") == {"a": {"x": 1}, "b": {"x": 1, "y": 2}}

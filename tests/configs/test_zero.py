@@ -5,13 +5,19 @@ import pytest
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.configs.zero import PRESETS, engine_config
+from shardtune.configs.words import PRESETS
+from shardtune.configs.zero import engine_config
+from shardtune.configs.zero_keys import KNOWN, names_in
 from shardtune.trainers.resolve import adopt_zero_config
+from shardtune.trainers.schedule import Schedule
+
+COSINE = {"total_num_steps": 20, "warmup_num_steps": 2, "cos_min_ratio": 0.5, "warmup_min_ratio": 0.1}
+FLOOR = {"optimizer": {"params": {"lr": 1e-4}}, "scheduler": {"type": "WarmupCosineLR", "params": COSINE}}
 
 
-def adopted(config, **flags):
+def adopted(config, earlier=None, **flags):
     Path("ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3}} | config))
-    return adopt_zero_config(TrainSettings.parse({"deepspeed": "ds.json", **flags}))
+    return adopt_zero_config(TrainSettings.parse({"deepspeed": "ds.json", **flags}), earlier)
 
 
 def test_the_presets():
@@ -79,8 +85,99 @@ def test_what_a_file_states_counts_as_the_flag():
         ({"zero_optimization": {"stage": 4}}, {}, "must be 0, 1, 2 or 3"),
         ({"zero_optimization": True}, {}, "must be an object"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, {}, "NVMe"),
+        ({"tensor_parallel": {"autotp_size": 2}}, {}, "tensor_parallel is refused: .* ZeRO alone"),
+        ({"sequence_parallel_size": 2}, {}, "sequence_parallel_size is refused"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False}}}, {}, "adam_w_mode is refused"),
+        ({"optimizer": {"params": {"betas": 0.9}}}, {}, "two numbers"),
+        ({"optimizer": {"params": {"lr": -1}}}, {}, "optimizer.params.lr counts as --learning_rate -1"),
+        ({"scheduler": {"params": {"cos_min_ratio": "half"}}}, {}, "not a number"),
+        (FLOOR, {"min_lr": 0}, "cos_min_ratio .* 5e-05, but --min_lr is 0"),
+        ({"bf16": True}, {}, "bf16 is refused: it must be an object"),
+        ({"gradient_cliping": "auto"}, {}, "Did you mean gradient_clipping"),
+        ({"scheduler": {"params": {"warmup_steps": 2}}}, {}, "Did you mean warmup_num_steps"),
+        ({"zero_optimization": {"stage": 2, "overlap_com": True}}, {}, "Did you mean overlap_comm"),
+        ({"zero_optimization": {"stage": 2, "reduce_bucket_size": "big"}}, {}, "DeepSpeed refuses .* integer"),
     ],
 )
 def test_a_conflict_is_refused_naming_both_sides(file, flags, words):
     with pytest.raises(UserError, match=words):
         adopted(file, **flags)
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        ("WarmupCosineLR", {"total_num_steps": 20, "cos_min_ratio": 0.5, "warmup_min_ratio": 0.1}),
+        ("WarmupDecayLR", {"total_num_steps": 20, "warmup_min_lr": 2e-5, "warmup_max_lr": 1e-4}),
+        ("WarmupLR", {"warmup_min_lr": 2e-5, "warmup_max_lr": 1e-4}),
+    ],
+)
+@pytest.mark.parametrize("shape", ["log", "linear"])
+def test_the_learning_rate_follows_deepspeeds_own_curve(kind, params, shape):
+    import torch
+    from deepspeed.runtime import lr_schedules
+
+    params = params | {"warmup_num_steps": 5, "warmup_type": shape}
+    ours = Schedule(adopted({"scheduler": {"type": kind, "params": params}}, learning_rate=1e-4, max_steps=20), 9, 1)
+    theirs = getattr(lr_schedules, kind)(torch.optim.SGD([torch.zeros(1)], lr=1e-4), **params)
+    for step in (*range(1, 5), *range(7, 21)):  # DeepSpeed's stretches count their steps from different origins
+        theirs.step(step - 1 + (step <= 5 and shape == "linear") - (step > 5 and kind == "WarmupCosineLR"))
+        assert ours.learning_rate(step) == pytest.approx(theirs.get_last_lr()[0])
+
+
+def test_keys_of_no_effect_are_named_once_and_kept_from_the_engine(caplog):
+    zero = {"stage": 2, "stage3_max_live_parameters": 1e9, "cpu_offload": True}
+    file = {"activation_checkpointing": {"partition_activations": True}, "tensor_parallel": {"autotp_size": 1}}
+    config = engine_config(adopted(file | {"zero_optimization": zero, "_comment": "mine"}), 1)
+    assert caplog.messages == [
+        "ds.json: these keys have no effect: zero_optimization.stage3_max_live_parameters, activation_checkpointing, "
+        "tensor_parallel, _comment. To recompute activations, add --activation_checkpointing."
+    ]
+    assert not config.keys() & file.keys()
+    assert config["zero_optimization"] == {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_each_key_of_a_preset_has_an_effect(preset, caplog):
+    adopted(json.loads(PRESETS[preset].read_text()))
+    assert caplog.messages == []
+
+
+def test_a_run_that_began_without_a_files_keys_goes_on_without_them(caplog):
+    earlier = TrainSettings(deepspeed="ds.json", learning_rate=1e-4)
+    settings = adopted(FLOOR | {"gradient_cliping": 2}, earlier)
+    assert (settings.min_lr, settings.warmup_start_lr) == (0, 0)
+    assert "cos_min_ratio has no effect on this run" in caplog.text
+    assert "no effect: gradient_cliping" in caplog.text
+
+
+def test_every_key_that_deepspeed_reads_is_known(monkeypatch):
+    import deepspeed
+    from deepspeed.runtime import config, precision_config
+    from deepspeed.runtime.zero import config as zero
+
+    class Recording(dict):
+        def __contains__(self, key):
+            read.add(key)
+            return super().__contains__(key)
+
+        def get(self, key, default=None):
+            return self[key] if key in self else default  # noqa: SIM401
+
+        def keys(self):
+            return self
+
+    read = set(config._REMOVED_TOP_LEVEL_CONFIG_KEYS)
+    monkeypatch.setattr(config.copy, "copy", lambda values: values)
+    deepspeed.DeepSpeedConfig(Recording(train_batch_size=1))
+    assert read - KNOWN == {"bfloat16"}  # which is read as bf16
+
+    for prefix, model in {
+        "bf16.": precision_config.DeepSpeedBF16Config,
+        "fp16.": precision_config.DeepSpeedFP16Config,
+        "zero_optimization.": zero.DeepSpeedZeroConfig,
+        "zero_optimization.offload_param.": zero.DeepSpeedZeroOffloadParamConfig,
+        "zero_optimization.offload_optimizer.": zero.DeepSpeedZeroOffloadOptimizerConfig,
+    }.items():
+        names = {each for name, field in model.model_fields.items() for each in (name, field.alias or name)}
+        assert names - names_in(prefix) <= {"cpu_offload", "cpu_offload_param"}

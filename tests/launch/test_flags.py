@@ -67,3 +67,31 @@ def test_a_table_of_dialogues_is_not_taken_for_plain_text(shardtune, models):
     flags = {"pairs.txt": {}, "renamed.jsonl": {"columns": ["prompt=text", "completion=reply"]}, "story.txt": {}}
     plans = [shardtune("plan", model=models(), data=name, json=True, **more).json() for name, more in flags.items()]
     assert [plan["task"] for plan in plans] == ["dialogue", "dialogue", "tokens"]
+
+
+def test_choices_are_taken_in_any_letter_case():
+    line = (
+        "--deepspeed ZeRO3_Offload --precision BF16 --task Dialogue --extractor EXPANDED --prompt_style Simple --model "
+        "MLP --ablation_config Context_Only --resume Never --batch_size AUTO --compile Auto --packing FALSE"
+    )
+    assert parsed(line) == parsed(line.lower())
+    assert parsed('--ablation_configs {"Bare":{}} --ablation_config BARE').ablation_config == "Bare"
+    Path("Never").mkdir()
+    assert parsed("--resume Never").resume == "Never"
+
+
+@pytest.mark.parametrize(
+    "key", ["seed", "model", "data", "deepspeed", "ablation_config", "optim", "dataset_name", None]
+)
+@pytest.mark.parametrize("value", ["x " * 200_000, [[1]] * 5_000], ids=["text", "list"])
+def test_an_error_does_not_echo_a_huge_value(key, value):
+    Path("run.json").write_text(json.dumps({key or str(value): value, "dropout": 2}))
+    with pytest.raises(UserError) as refusal:
+        parsed("--config run.json")
+    assert len(str(refusal.value)) < 3_000
+
+
+def test_a_file_of_settings_has_a_limit_on_its_size():
+    Path("run.json").write_text(" " * 3_000_000)
+    with pytest.raises(UserError, match=r"over 2\.0 MiB"):
+        parsed("--config run.json")

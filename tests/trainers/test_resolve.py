@@ -1,5 +1,9 @@
 import pytest
 
+from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
+from shardtune.trainers.distributed.hardware import device_at_hand
+from shardtune.trainers.resolve import resolve
 from tests.support.jobs import Job, train
 from tests.support.tasks import flags_of
 
@@ -28,3 +32,25 @@ def test_a_flag_of_another_task_may_change_when_a_run_goes_on(models):
 
 def test_with_no_data_to_tell_the_task_by_its_learning_rate_is_not_judged(shardtune, models):
     assert shardtune("plan", model=models("gpt2"), from_scratch=True, min_lr=6e-5).status == 0
+
+
+@pytest.mark.parametrize(("task", "meant"), [("dialogue", (2, None)), ("features", (2, None)), ("tokens", (200, 2))])
+def test_eval_steps_is_the_interval_but_for_tokens(models, task, meant):
+    flags = flags_of(task, models) | {"eval_steps": 2}
+    del flags["eval_interval"]
+    settings, _ = resolve(TrainSettings.parse(flags), 1, device_at_hand())
+    assert (settings.eval_interval, settings.eval_steps) == meant
+
+
+def test_eval_steps_may_contradict_the_interval_only_in_a_run_that_began_so(models):
+    asked = TrainSettings.parse(flags_of("features", models) | {"eval_steps": 2, "task": "features"})
+    with pytest.raises(UserError, match="--eval_steps 2 contradicts --eval_interval 3"):
+        resolve(asked, 1, device_at_hand())
+    assert resolve(asked, 1, device_at_hand(), earlier=asked)[0].eval_interval == 3
+
+
+def test_shares_become_steps_and_a_longer_run_keeps_its_warm_up(models):
+    flags = flags_of("features", models) | {"warmup_steps": 0.25, "checkpoint_interval": 0.4}
+    begun, _ = resolve(TrainSettings.parse(flags), 1, device_at_hand())
+    longer, _ = resolve(TrainSettings.parse(flags | {"max_epochs": 9}), 1, device_at_hand(), begun)
+    assert (begun.warmup_steps, begun.checkpoint_interval, longer.warmup_steps) == (3, 5, 3)

@@ -21,8 +21,10 @@ _FREE_TO_CHANGE = {
     *("packing", "share_prefixes", "compile", "tf32", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
     *("verbose", "report", "format_version"),
     *("resume", "save_checkpoints", "checkpoint_interval", "checkpoint_minutes", "keep_checkpoints"),
+    *("checkpoint_each_epoch", "use_wandb"),
     *("eval_interval", "eval_generations", "early_stopping_patience", "early_stopping_threshold"),
     *("output_dir", "merge_lora", "wandb_project", "wandb_run_name"),
+    "missing_values",  # the fingerprint covers what it changes
     *("data", "val_data", "tokenizer", "chat_template"),  # only places: the fingerprint covers what lies there
 }
 _SAMPLES, _SAMPLE_BYTES = 64, 4096

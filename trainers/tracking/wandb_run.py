@@ -29,7 +29,7 @@ class WandbRun:
         }
         self.run: wandb.Run | None = None
         try:
-            self.run = self._open()
+            self.run = self._open() if settings.use_wandb else None
         except Exception as error:
             log.warning("wandb cannot start (%s). The metrics are in metrics.jsonl.", first_line(error))
 

@@ -1,0 +1,1 @@
+"""The names of the Hugging Face Trainer, TRL and peft, as settings of ours."""

@@ -1,0 +1,232 @@
+"""What a Trainer's value means, where that takes more than a new name.
+
+A meaning is given the value, and all that the command says. It returns settings, or None if the value has no effect.
+It raises ValueError for a value that cannot be honoured.
+"""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import FiniteFloat, TypeAdapter
+
+from shardtune.configs.base import product
+
+Said = Mapping[str, Any]
+Meant = dict[str, Any] | None
+Meaning = Callable[[Any, Said], Meant]
+
+SCHEDULES = {
+    **{name: name for name in ("linear", "cosine", "constant")},
+    "constant_with_warmup": "constant",
+    **dict.fromkeys(("cosine_with_min_lr", "cosine_warmup_with_min_lr"), "cosine"),
+}
+_PRECISIONS = {"auto": "auto", "bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_DEFAULT_INTERVAL = 500
+_RECORD_FILE = re.compile(r"\.(jsonl?|csv|tsv|parquet|txt)(\.\w+)?$", re.IGNORECASE)
+
+
+def word(value: Any) -> str:
+    """A flag with no value says true."""
+    return "true" if value == [] else str(value).lower()
+
+
+def is_on(value: Any) -> bool:
+    return TypeAdapter(bool).validate_python(word(value))
+
+
+def _number(value: Any) -> float:
+    return float(TypeAdapter(FiniteFloat).validate_python(word(value)))
+
+
+def _choice(value: Any, *choices: str) -> str:
+    if word(value) not in choices:
+        raise ValueError(f"shardtune has only {', '.join(choices)}")
+    return word(value)
+
+
+def _items(value: Any) -> list[str]:
+    return [item.strip() for each in (value if isinstance(value, list) else [value]) for item in str(each).split(",")]
+
+
+def dataset(name: Any, said: Said) -> Meant:
+    if not isinstance(name, str):
+        return {"data": name}
+    is_path = Path(name).expanduser().exists() or _RECORD_FILE.search(name)
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not is_path:
+        return {"data": f"hf:{name}"}
+    return {"data": _files_of(name, said.get("dataset_train_split", "train")) or name}
+
+
+def train_split(split: Any, said: Said) -> Meant:
+    is_chosen = _files_of(said.get("dataset_name"), split)
+    return {} if split == "train" or is_chosen else {"split": split}
+
+
+def test_split(split: Any, said: Said) -> Meant:
+    if _eval_strategy(said) == "no":
+        return None
+    files = _files_of(said.get("dataset_name"), split)
+    return {"val_data": files} if files else {"val_split": split}
+
+
+def _files_of(folder: Any, split: Any) -> list[str]:
+    """The splits of a data set in a folder are told by the names of its files, as in test.jsonl or test/0.parquet."""
+    if not isinstance(folder, str):
+        return []
+    root, named = Path(folder).expanduser(), re.compile(rf"(^|[-._ /\d]){re.escape(str(split))}[-._ /\d]")
+    files = (path for path in sorted(root.rglob("*")) if _RECORD_FILE.search(path.name))
+    inner = (str(path.relative_to(root)) for path in files)
+    return [str(root / name) for name in inner if named.search(name) and not re.search(r"(^|/)\.", name)]
+
+
+def percentage(value: Any, said: Said) -> Meant:
+    return {"val_ratio": product(_number(value), "0.01")}
+
+
+def revision(value: Any, said: Said) -> Meant:
+    return {} if value == "main" else {"revision": value}
+
+
+def batch_size(size: Any, said: Said) -> Meant:
+    has_total = said.keys() & {"gradient_accumulation_steps", "total_batch_size"}
+    return {"batch_size": size} | ({} if has_total else {"gradient_accumulation_steps": 1})
+
+
+def epochs(value: Any, said: Said) -> Meant:
+    return None if _number(said.get("max_steps", -1)) > 0 else {"max_epochs": value}
+
+
+def max_steps(value: Any, said: Said) -> Meant:
+    return {} if _number(value) < 0 else {"max_steps": value}
+
+
+def schedule(name: Any, said: Said) -> Meant:
+    return {"lr_schedule": SCHEDULES[_choice(name, *SCHEDULES)]} | ({} if _warms_up(said) else {"warmup_steps": 0})
+
+
+def schedule_options(options: Any, said: Said) -> Meant:
+    meant = {}
+    for key, value in (
+        TypeAdapter(dict).validate_python(json.loads(options) if isinstance(options, str) else options).items()
+    ):
+        setting = {"min_lr_rate": "min_lr", "warmup_lr_rate": "warmup_start_lr"}.get(key)
+        if key == "min_lr":
+            meant[key] = value
+        elif setting and (peak := said.get("learning_rate", said.get("lr"))):
+            meant[setting] = product(_number(value), _number(peak))
+        elif setting:
+            raise ValueError(f"{key} needs --learning_rate")
+        elif (key, value) != ("num_cycles", 0.5):
+            raise ValueError("shardtune has only min_lr, min_lr_rate and warmup_lr_rate")
+    return meant
+
+
+def warmup_steps(value: Any, said: Said) -> Meant:
+    if not _warms_up(said):
+        return None if _number(value) else {}
+    return {} if not _number(value) and "warmup_ratio" in said else {"warmup_steps": value}
+
+
+def warmup_ratio(value: Any, said: Said) -> Meant:
+    if not 0 <= (share := _number(value)) <= 1:
+        raise ValueError("it must be from 0 to 1")
+    if not _warms_up(said):
+        return None if share else {}
+    if not share and _number(said.get("warmup_steps", 0)):
+        return {}
+    return {"warmup_steps": min(share, math.nextafter(1, 0))}  # 1 would be one step
+
+
+def _warms_up(said: Said) -> bool:
+    return word(said.get("lr_scheduler_type")) != "constant"
+
+
+def half_precision(kind: str) -> Meaning:
+    def meaning(value: Any, said: Said) -> Meant:
+        if is_on(value):
+            return {"precision": kind}
+        chosen = word(said.get("precision", "auto"))
+        is_decided = _is_mixed(said) or chosen not in ("auto", kind)
+        return {} if is_decided or (kind == "fp16" and chosen == "auto") else {"precision": "fp32"}
+
+    return meaning
+
+
+def dtype(name: Any, said: Said) -> Meant:
+    precision = _PRECISIONS[_choice(word(name).removeprefix("torch."), *_PRECISIONS)]
+    if said.keys() & {"bf16", "precision"} or _is_mixed(said):
+        return None
+    return {"precision": precision}
+
+
+def _is_mixed(said: Said) -> bool:
+    return any(is_on(said.get(kind, False)) for kind in ("bf16", "fp16"))
+
+
+def eval_strategy(strategy: Any, said: Said) -> Meant:
+    match _choice(strategy, "no", "false", "epoch", "steps"):  # YAML reads no as false
+        case "epoch":
+            return {"eval_interval": 0}
+        case "steps" if "eval_steps" in said or "eval_interval" not in said:
+            return {"eval_interval": said.get("eval_steps", said.get("logging_steps", _DEFAULT_INTERVAL))}
+        case "steps":
+            return {}
+    return {"eval_interval": 0} | ({} if "validation_split_percentage" in said else {"val_ratio": 0})
+
+
+def eval_steps(value: Any, said: Said) -> Meant:
+    """Whether whole steps are an interval or a limit depends on the task, which is told from the data later."""
+    if _eval_strategy(said) != "steps":
+        return None
+    return {"eval_interval" if 0 < _number(value) < 1 else "eval_steps": value}
+
+
+def _eval_strategy(said: Said) -> str:
+    return word(said.get("eval_strategy", said.get("evaluation_strategy", "steps"))).replace("false", "no")
+
+
+def save_strategy(strategy: Any, said: Said) -> Meant:
+    match _choice(strategy, "no", "false", "epoch", "steps", "best"):
+        case "epoch":
+            return {"checkpoint_each_epoch": True}
+        case "steps":
+            is_said = said.keys() & {"save_steps", "checkpoint_interval"}
+            return {} if is_said else {"checkpoint_interval": _DEFAULT_INTERVAL}
+        case "best":
+            return None
+    return {"save_checkpoints": False}
+
+
+def save_steps(value: Any, said: Said) -> Meant:
+    return {"checkpoint_interval": value} if word(said.get("save_strategy", "steps")) == "steps" else None
+
+
+def save_limit(value: Any, said: Said) -> Meant:
+    return {"keep_checkpoints": value if _number(value) > 0 else sys.maxsize}
+
+
+def resume(value: Any, said: Said) -> Meant:
+    return {"resume": {"true": "auto", "false": "never"}.get(word(value), value)}
+
+
+def trackers(names: Any, said: Said) -> Meant:
+    return {"use_wandb": bool({"wandb", "all"} & set(map(word, _items(names))))}
+
+
+def other_trackers(names: Any) -> list[str]:
+    return [name for name in _items(names) if word(name) not in ("wandb", "all", "none")]
+
+
+def target_modules(names: Any, said: Said) -> Meant:
+    return {"lora_target_modules": ["all-linear" if word(name) == "all-linear" else name for name in _items(names)]}
+
+
+def assistant_only(value: Any, said: Said) -> Meant:
+    if not is_on(value):
+        raise ValueError("shardtune trains on a dialogue's replies alone")
+    return {"extractor": "expanded"}

@@ -1,0 +1,187 @@
+"""Every name that is taken. docs/trainer.md is generated from this."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from shardtune.configs.trainer import meanings
+from shardtune.configs.trainer.meanings import Meaning, is_on, word
+
+_OFF = ("false", "0", "0.0", "", "{}")
+
+
+@dataclass(frozen=True)
+class Translation:
+    names: str
+    """Separated by spaces."""
+    meaning: Meaning
+    text: str
+
+    @classmethod
+    def rename(cls, names: str, setting: str, remark: str = "") -> Self:
+        return cls(names, lambda value, said: {setting: value}, f"`--{setting}`{remark}")
+
+    @classmethod
+    def switch(cls, names: str, setting: str) -> Self:
+        return cls(names, lambda value, said: {setting: is_on(value)}, f"`--{setting}`")
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """Names that would change training in a way that shardtune cannot, unless they have one of a few values."""
+
+    names: str
+    reason: str
+    values: tuple[str, ...] = _OFF
+
+    def meaning(self, value: object, said: object) -> dict[str, object]:
+        if word(value) not in self.values:
+            raise ValueError(self.reason)
+        return {}
+
+
+TRANSLATIONS = [
+    Translation.rename("model_name_or_path", "model"),
+    Translation("model_revision", meanings.revision, "`--revision`"),
+    Translation.rename("tokenizer_name tokenizer_name_or_path", "tokenizer"),
+    Translation.rename("chat_template_path", "chat_template", ", a Jinja file"),
+    Translation(
+        "dataset_name",
+        meanings.dataset,
+        "`--data`: a path, or else `hf:NAME`. Of a folder, the files that are named for the split, if any are",
+    ),
+    Translation.rename("dataset_config dataset_config_name", "subset"),
+    Translation("dataset_train_split", meanings.train_split, "`--split`"),
+    Translation("dataset_test_split", meanings.test_split, "`--val_split`"),
+    Translation.rename("dataset_text_field", "text_field"),
+    Translation.rename("train_file", "data"),
+    Translation.rename("validation_file", "val_data"),
+    Translation("validation_split_percentage", meanings.percentage, "`--val_ratio`, in per cent"),
+    Translation.rename("max_train_samples", "max_samples"),
+    Translation.rename("max_seq_length model_max_length", "max_length"),
+    Translation.rename("data_seed", "seed"),
+    Translation("assistant_only_loss", meanings.assistant_only, "`--extractor expanded`; false is refused"),
+    Translation(
+        "per_device_train_batch_size per_gpu_train_batch_size",
+        meanings.batch_size,
+        "`--batch_size`. The total is this x `gradient_accumulation_steps` (default 1) x ranks",
+    ),
+    Translation("num_train_epochs", meanings.epochs, "`--max_epochs`, also a fraction. `max_steps` overrides it"),
+    Translation("max_steps", meanings.max_steps, "the same; -1 for no limit"),
+    Translation.rename("lr", "learning_rate"),
+    Translation(
+        "lr_scheduler_type",
+        meanings.schedule,
+        f"`--lr_schedule`, for {', '.join(meanings.SCHEDULES)}. constant has no warm-up. Others are refused",
+    ),
+    Translation(
+        "lr_scheduler_kwargs",
+        meanings.schedule_options,
+        "`--min_lr` from `min_lr` or `min_lr_rate`, and `--warmup_start_lr` from `warmup_lr_rate`",
+    ),
+    Translation("warmup_steps", meanings.warmup_steps, "the same; below 1, a share of the run"),
+    Translation("warmup_ratio", meanings.warmup_ratio, "`--warmup_steps`, as a share of the run"),
+    Translation.rename("adam_epsilon", "adam_eps"),
+    Translation("bf16", meanings.half_precision("bf16"), "`--precision bf16`; false is fp32, unless `fp16` is true"),
+    Translation("fp16", meanings.half_precision("fp16"), "`--precision fp16`"),
+    Translation("dtype torch_dtype", meanings.dtype, "`--precision`, if nothing else decides it"),
+    Translation.switch("gradient_checkpointing", "activation_checkpointing"),
+    Translation.switch("torch_compile", "compile"),
+    Translation.rename("ddp_timeout", "stall_timeout"),
+    Translation(
+        "eval_strategy evaluation_strategy",
+        meanings.eval_strategy,
+        "steps: `--eval_interval` is `eval_steps`, else `logging_steps`. epoch: `--eval_interval 0`. "
+        "no: `--val_ratio 0` too",
+    ),
+    Translation(
+        "eval_steps",
+        meanings.eval_steps,
+        "`--eval_interval`. For tokens, whole steps limit the tokens that are scored, and are the interval only "
+        "with `eval_strategy steps`",
+    ),
+    Translation(
+        "save_strategy",
+        meanings.save_strategy,
+        "steps: every `save_steps` (default 500). epoch: `--checkpoint_each_epoch`. no: `--save_checkpoints false`",
+    ),
+    Translation("save_steps", meanings.save_steps, "`--checkpoint_interval`; below 1, a share of the run"),
+    Translation("save_total_limit", meanings.save_limit, "`--keep_checkpoints`; 0 keeps all"),
+    Translation(
+        "resume_from_checkpoint", meanings.resume, "`--resume`: true is auto, false is never, or one of our checkpoints"
+    ),
+    Translation("report_to", meanings.trackers, "`--use_wandb`, if it has wandb or all. Other trackers get nothing"),
+    Translation.rename("run_name", "wandb_run_name"),
+    Translation.switch("use_peft", "use_lora"),
+    Translation.rename("r", "lora_rank"),
+    Translation(
+        "lora_target_modules target_modules", meanings.target_modules, "`--lora_target_modules`, also with commas"
+    ),
+]
+
+_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit", "adamw")
+RESTRICTIONS = [
+    Restriction("optim", "shardtune trains with AdamW in 32 bits", _ADAMW),
+    Restriction("adafactor optim_args optim_target_modules", "shardtune trains with plain AdamW"),
+    Restriction("label_smoothing_factor neftune_noise_alpha", "the loss is plain cross-entropy, with no noise"),
+    Restriction("loss_type", "the loss is plain cross-entropy", ("nll", "chunked_nll")),
+    Restriction("completion_only_loss", "shardtune trains on a dialogue's replies alone", ("true",)),
+    Restriction("average_tokens_across_devices", "the loss is the mean over all ranks' tokens", ("true",)),
+    Restriction("dataloader_drop_last ignore_data_skip", "an epoch has every example once, also over a resume"),
+    Restriction(
+        "train_sampling_strategy",
+        "examples are shuffled; for tokens, see --shuffle",
+        ("random", "group_by_length", "batch_rebalance"),
+    ),
+    Restriction("metric_for_best_model", "the best model is that of the lowest val/loss", ("loss", "eval_loss")),
+    Restriction("greater_is_better", "the best model is that of the lowest val/loss"),
+    Restriction("do_train", "to score a model without training it, use `shardtune eval`", ("true",)),
+    Restriction("fsdp fsdp_config parallelism_config", "shardtune splits a model by ZeRO; see --deepspeed zero3"),
+    Restriction("load_in_4bit load_in_8bit", "shardtune does not train on quantised weights"),
+    Restriction("config_name config_overrides model_init_kwargs", "the model is loaded as its own config says"),
+    Restriction("datasets dataset_mixer dataset_mixture test_split_size", "name the data sets in --data"),
+    Restriction("use_rslora", "for the same scaling, multiply --lora_alpha by the rank's square root"),
+    Restriction(
+        "use_dora use_qalora lora_bias rank_pattern alpha_pattern loftq_config layer_replication",
+        "shardtune trains plain LoRA",
+    ),
+    Restriction("bias", "shardtune trains plain LoRA", ("none",)),
+    Restriction("init_lora_weights", "shardtune trains plain LoRA", ("true",)),
+    Restriction("peft_type", "shardtune trains plain LoRA", ("lora",)),
+    Restriction("lora_task_type task_type", "LoRA is for causal language models", ("causal_lm",)),
+    Restriction(
+        "lora_target_parameters target_parameters exclude_modules layers_to_transform layers_pattern",
+        "choose what is adapted by --lora_target_modules and --lora_experts",
+    ),
+]
+
+IDLE = {
+    "Every step is logged": """logging_steps logging_strategy logging_first_step logging_dir logging_nan_inf_filter
+        log_level log_level_replica log_on_each_node disable_tqdm debug skip_memory_metrics include_tokens_per_second
+        include_num_input_tokens_seen project trackio_space_id trackio_bucket_id trackio_static_space_id""",
+    "A run is evaluated at its start and each epoch's end, and its best model is exported": """do_eval do_predict
+        per_device_eval_batch_size per_gpu_eval_batch_size max_eval_samples eval_delay eval_on_start eval_packing
+        eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics prediction_loss_only
+        include_for_metrics include_inputs_for_metrics bf16_full_eval fp16_full_eval load_best_model_at_end""",
+    "A checkpoint is always whole, and a run is never overwritten": """overwrite_output_dir save_only_model
+        save_safetensors save_on_each_node enable_jit_checkpoint restore_callback_states_from_checkpoint""",
+    "Nothing is uploaded, and `hf auth login` gives the token": """push_to_hub hub_model_id hub_strategy hub_token
+        hub_private_repo hub_always_push hub_revision token use_auth_token""",
+    "The launcher and the environment decide the devices": """local_rank use_cpu no_cuda env accelerator_config
+        ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
+        ignore_bias_buffers full_determinism""",
+    "shardtune chooses its own kernels": """attn_implementation use_liger_kernel liger_kernel_config use_liger
+        use_cache torch_compile_backend torch_compile_mode torch_empty_cache_steps gradient_checkpointing_kwargs
+        activation_checkpointing_kwargs activation_offloading auto_find_batch_size low_cpu_mem_usage
+        half_precision_backend fp16_opt_level bnb_4bit_quant_type bnb_4bit_quant_storage use_bnb_nested_quant""",
+    "shardtune prepares, cuts and batches the data itself": """dataloader_num_workers dataloader_pin_memory
+        dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context dataloader_in_order
+        dataset_num_proc preprocessing_num_workers dataset_kwargs dataset_streaming streaming shuffle_dataset
+        overwrite_cache remove_unused_columns label_names group_by_length length_column_name packing_strategy
+        padding_free pad_to_multiple_of truncation_mode eos_token pad_token use_fast_tokenizer""",
+}
+
+_TAKEN: list[Translation | Restriction] = [*TRANSLATIONS, *RESTRICTIONS]
+MEANINGS: dict[str, Meaning] = {
+    **{name: lambda value, said: None for names in IDLE.values() for name in names.split()},
+    **{name: each.meaning for each in _TAKEN for name in each.names.split()},
+}
