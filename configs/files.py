@@ -72,11 +72,11 @@ class _YamlLoader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
         self.values, self.characters = 0.0, 0.0
-        self.sizes: dict[yaml.Node | None, tuple[float, float]] = {}
+        self.sizes: dict[yaml.Node, tuple[float, float]] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """An alias counts as all that it stands for, since nested ones multiply. One inside its anchor has no end."""
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         values, characters = self.values, self.characters
         node = super().compose_node(parent, index)
         if not is_alias:

@@ -64,6 +64,7 @@ def stated_settings(settings: TrainSettings, trains: bool) -> list[tuple[str, st
     """Each key of the settings' DeepSpeed file that stands for a setting, with that setting and its value."""
     name = settings.deepspeed
     config = read_zero_config(name)
+    stated: list[tuple[str, str, Any]]
     stated = [(kind, "precision", kind) for kind in ("bf16", "fp16") if _lookup(config, f"{kind}.enabled")]
     if not trains:
         return stated

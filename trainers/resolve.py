@@ -135,7 +135,7 @@ def _for_task(
     defaults = TASKS[task].defaults(settings := settings.with_values(task=task))
     settings = adopt_zero_config(settings.with_defaults(**defaults), earlier)
     if task != "tokens" and settings.eval_steps is not None and not isinstance(settings, EvalSettings):
-        settings = _evaluating_every(settings, defaults.get("eval_interval", TrainSettings().eval_interval))
+        settings = _evaluating_every(settings, defaults.get("eval_interval", TrainSettings.parse({}).eval_interval))
     if settings.precision == "auto":
         is_old = not find_gpu(device.name) and not device.is_cpu and not has_bf16(torch.device("cuda"))
         lacks_bf16 = device.is_cpu or is_old or turns_off(settings.deepspeed, "bf16")
