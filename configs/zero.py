@@ -143,11 +143,11 @@ def _read(name: str) -> tuple[dict[str, Any], int]:
 
 
 def _plain(value: Any) -> Any:
-    """Files give switches as words, and sizes as floats. "auto" becomes None."""
+    """Files give switches and counts as text, and sizes as floats. "auto" becomes None."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, str):
-        return _WORDS.get(value.lower(), value)
+        return int(value) if value.isdecimal() and len(value) < 20 else _WORDS.get(value.lower(), value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

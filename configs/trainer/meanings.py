@@ -169,7 +169,7 @@ def _is_mixed(said: Said) -> bool:
 
 
 def eval_strategy(strategy: Any, said: Said) -> Meant:
-    match _choice(strategy, "no", "false", "epoch", "steps"):  # YAML reads no as false
+    match _choice(_strategy(strategy), "no", "epoch", "steps"):
         case "epoch":
             return {"eval_interval": 0}
         case "steps" if "eval_steps" in said or "eval_interval" not in said:
@@ -187,11 +187,15 @@ def eval_steps(value: Any, said: Said) -> Meant:
 
 
 def _eval_strategy(said: Said) -> str:
-    return word(said.get("eval_strategy", said.get("evaluation_strategy", "steps"))).replace("false", "no")
+    return _strategy(said.get("eval_strategy", said.get("evaluation_strategy", "steps")))
+
+
+def _strategy(value: Any) -> str:
+    return "no" if word(value) == "false" else word(value)  # YAML reads no as false
 
 
 def save_strategy(strategy: Any, said: Said) -> Meant:
-    match _choice(strategy, "no", "false", "epoch", "steps", "best"):
+    match _choice(_strategy(strategy), "no", "epoch", "steps", "best"):
         case "epoch":
             return {"checkpoint_each_epoch": True}
         case "steps":
