@@ -62,12 +62,16 @@ class Fields:
         """The one of these spellings that the record uses. What --columns says of the first one holds."""
         if self.is_renamed(names[0]):
             return names[0]
-        if self.renames and self.renames.get(names[0]) == NO_FIELD:
+        if self.column(names[0]) == NO_FIELD:
             return None
         return self.filled(*names) or next((name for name in names if name in self.values), None)
 
+    def column(self, name: str) -> str | None:
+        """What --columns gives for `name`."""
+        return self.renames.get(name) if self.renames else None
+
     def is_renamed(self, name: str) -> bool:
-        return self.renames is not None and self.renames.get(name) in self.values
+        return self.column(name) in self.values
 
     def require(self, *names: str) -> str:
         if (name := self.find(*names)) is None:

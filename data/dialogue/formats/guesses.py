@@ -1,7 +1,7 @@
 """Which of a file's fields may play which part, judged by their names and values."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
@@ -40,13 +40,15 @@ class ColumnValues:
             for name, column in cells.items()
             if not any(isinstance(cell, list | dict) for cell in column)
         }
-        self.texts = [name for name, column in self.values.items() if name not in TIME and any(map(is_prose, column))]
+        columns = {name: column for name, column in self.values.items() if name not in TIME}
+        self.worded = [name for name, column in columns.items() if any(map(str.isalpha, "".join(column)))]
+        self.texts = [name for name, column in columns.items() if any(map(is_prose, column))]
 
     def named(self, words: re.Pattern[str]) -> list[str]:
         return [name for name in self.values if words.search(name) and not re.search(r"(^|_)(id|idx|type)$", name)]
 
     def longest(self, *besides: str | None) -> str | None:
-        names = [name for name in self.values if name not in (*besides, *TIME)]
+        names = [name for name in self.worded if name not in besides]
         return max(
             names, key=lambda name: (name in CONTENT, name in self.texts, len("".join(self.values[name]))), default=None
         )
@@ -120,17 +122,18 @@ def guesses(values: Sequence[Any]) -> Iterator[Columns]:
         yield from guesses(inner if len(inner) > 1 or isinstance(inner[0], dict) else inner[0])
 
 
-def _guesses(records: Sequence[Fields]) -> Iterator[dict[str, str | None]]:
+def _guesses(records: Sequence[Fields]) -> Iterator[Mapping[str, str | None]]:
     """None is for a field that is needed and not found, and "" for one that can be done without."""
     table = ColumnValues(records)
     asks, answers = next(iter(table.named(_ASKS)), None), table.named(_ANSWERS)
     chosen, rejected = records[0].find(*CHOSEN), records[0].find(*REJECTED)
-    if (better := chosen or next(iter(table.named(_BETTER)), None)) and (
-        worse := rejected or next(iter(table.named(_WORSE)), None)
-    ):
+    better, worse = chosen or next(iter(table.named(_BETTER)), None), rejected or next(iter(table.named(_WORSE)), None)
+    if better and worse:
         yield {"prompt": asks or table.longest(better, worse) or "", "chosen": better, "rejected": worse}
+    logs = list(_logs(records))
+    yield from (log for log in logs if log.get("role"))
     yield {"prompt": asks, "completion": next((name for name in answers if name != asks), None)}
-    yield from _logs(records)
+    yield from (log for log in logs if not log.get("role"))
 
     speaker = table.stated_speaker()
     texts = [name for name in table.texts if name != speaker]
@@ -144,11 +147,11 @@ def _guesses(records: Sequence[Fields]) -> Iterator[dict[str, str | None]]:
     rows |= table.links() or {"turn": (conversation and table.turn(conversation, rows["role"])) or ""}
     if (speaker and (conversation or len(texts) < 2)) or (len(texts) < 2 and (conversation or "parent_id" in rows)):
         yield rows
-    if len(pair := texts if len(texts) > 1 else list(table.values)[-2:]) > 1:
+    if len(pair := texts if len(texts) > 1 else table.worded[-2:]) > 1:
         yield {"prompt": pair[0], "completion": pair[-1]}
 
 
-def _logs(records: Sequence[Fields]) -> Iterator[dict[str, str | None]]:
+def _logs(records: Sequence[Fields]) -> Iterator[Mapping[str, str | None]]:
     """Lists of objects come before transcripts, and those before lists of texts, which may be anything."""
     members = {name: [member for record in records for member in _members(record, name)] for name in records[0].values}
     for name, found in members.items():

@@ -21,7 +21,7 @@ def read_log(record: Fields, name: str) -> list[Fields]:
         raise record.fault(name, f'must be a list of turns, or a transcript ("Ann: ..."), but is {shown(text)}')
 
     value = record.nested(name) or []
-    members = rows_of(value) or value if isinstance(value, dict) else value
+    members: Any = (rows_of(value) or value) if isinstance(value, dict) else value
     if not isinstance(members, list):
         raise record.fault(name, f"must be a list, or an object of equally long lists, but is {shown(value)}")
     if members and all(isinstance(member, str) for member in members):

@@ -30,10 +30,8 @@ def is_preference(record: Fields) -> bool:
     chosen, rejected = record.find(*CHOSEN), record.find(*REJECTED)
     if chosen is None or not record.filled(chosen, rejected or chosen):
         return False
-    renames = record.renames or dict[str, str]()
-    if any(map(record.is_renamed, (*ANSWER, "continuation"))) or {chosen, rejected} & {*map(renames.get, MESSAGES)} - {
-        None
-    }:
+    takes_a_side = any(record.column(name) in (chosen, rejected or chosen) for name in MESSAGES)
+    if takes_a_side or any(map(record.is_renamed, (*ANSWER, "continuation"))):
         return False
     value = record.values[chosen]
     is_mark = isinstance(value, bool) or str(value).strip().lower() in ("true", "false", "0", "1")
@@ -107,7 +105,7 @@ def _parted(record: Fields, side: str, other: str | None) -> list[Fields]:
     shared = commonprefix([text, rival])  # noqa: RUF071
     prompt = re.sub(r"\s+\S*\Z", "", shared) if re.search(r"\s", shared) else "" if shared.isascii() else shared
     record.take("system")
-    may_be_elsewhere = unused_fields([record], ()) and (record.renames or {}).get("prompt") != NO_FIELD
+    may_be_elsewhere = unused_fields([record], ()) and record.column("prompt") != NO_FIELD
     if not prompt or may_be_elsewhere:
         raise BadFieldError(f'"{side}" answers no prompt. The keys are: {record.listed()}.')
     return [said("user", prompt), said("assistant", text[len(prompt) :].lstrip())]

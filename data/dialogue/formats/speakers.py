@@ -94,9 +94,9 @@ def _names(messages: Sequence[Fields], target: str) -> list[str] | None:
 def _names_by_value(messages: Sequence[Fields], target: str) -> list[str] | None:
     """A field of any name tells the speakers, if it holds nothing but roles, or holds the target."""
     first = messages[0]
-    if first.renames and first.renames.get("role") == NO_FIELD:
+    if first.column("role") == NO_FIELD:
         return None
-    said = {first.find(*CONTENT), (first.renames or {}).get("content")}
+    said = {first.find(*CONTENT), first.column("content")}
     for field in (field for field in first.values if field not in said):
         names = [name for message in messages if isinstance(name := message.values.get(field), str)]
         is_telling = all(map(role_of, names)) or (target and any(_is_same(name, target) for name in names))

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.formats.advice import dialogue_likeness
+from shardtune.trainers.tasks.tokens import TokensTask
 from tests.support.dialogues import messages
 from tests.support.records import SAVERS, Read, as_csv, as_json, as_lines, as_parquet, saved
 
@@ -332,3 +334,15 @@ def test_empty_prompts_are_counted():
     read = Read([*records, {"prompt": None, "completion": "b"}, messages("user: a", "assistant: b")])
     assert (len(read.samples), "2 of 4 items have an empty prompt" in read.notes) == (4, True)
     assert Read(saved("prompt,completion\n,a\n,b\n")).counts.empty_prompts == 2
+
+
+def test_the_task_that_is_chosen_for_a_doubtful_file_is_said(caplog):
+    def is_raw_text(records, **flags):
+        caplog.clear()
+        return TokensTask.recognizes(TrainSettings.parse({"data": as_lines(records), **flags}))
+
+    caplog.set_level("INFO", "shardtune")
+    assert not is_raw_text([tree()]) and "--task tokens" in caplog.text
+    assert is_raw_text([tree()], text_field="text") and "--task dialogue" in caplog.text
+    assert is_raw_text([{"speaker": "Ann", "text": "Friends."}]) and "--task dialogue" in caplog.text
+    assert is_raw_text([{"text": "Friends."}]) and not caplog.text
