@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO, Any, Self
 
 import numpy as np
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import RunError, UserError, first_line
 from shardtune.configs.text import reading
+
+_MOST_AXES, _LONGEST_AXIS = 32, 1 << 48
+_BAD_HEADER = (ValueError, TypeError, IndexError, SyntaxError, TokenError, RecursionError)
+"""A header is a Python literal, and NumPy passes on some of the errors of parsing one."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +34,7 @@ class StoredArray:
     def of_npy(cls, path: Path) -> Self:
         with reading(path), path.open("rb") as file:
             stored = cls.from_header(file, path)
-            size = os.fstat(file.fileno()).st_size
-        if size < stored.end:
-            raise UserError(f"{path} is cut short: it has {size:,} of its {stored.end:,} bytes. Copy or make it again.")
+            stored.refuse_if_longer(os.fstat(file.fileno()).st_size)
         return stored
 
     @classmethod
@@ -41,11 +44,20 @@ class StoredArray:
             is_first_version = np.lib.format.read_magic(file) == (1, 0)
             read = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
             shape, fortran_order, dtype = read(file)
-        except ValueError as error:
+        except _BAD_HEADER as error:
             raise UserError(f"{path} is not a .npy file ({first_line(error)}). Write it with numpy.save.") from error
         if dtype.hasobject:
             raise UserError(f"{path} holds pickled Python objects, which are never loaded. Save an array of numbers.")
-        return cls(path, dtype, shape, file.tell(), fortran_order)
+        if len(shape) > _MOST_AXES or not dtype.itemsize or not all(0 <= size <= _LONGEST_AXIS for size in shape):
+            raise UserError(f"{path} is damaged: its header gives {dtype} in the shape {shape}. Copy or make it again.")
+        return cls(path, dtype, tuple(map(int, shape)), file.tell(), fortran_order)
+
+    def refuse_if_longer(self, size: int) -> None:
+        """`size` is that of the file."""
+        if size < self.end:
+            raise UserError(
+                f"{self.path} is cut short: it has {size:,} of its {self.end:,} bytes. Copy or make it again."
+            )
 
     @cached_property
     def end(self) -> int:
