@@ -1,8 +1,7 @@
 """Feature shards: making them, training on them, and predicting."""
 
-import math
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
@@ -10,7 +9,11 @@ from shardtune.configs.base import FullPath, Settings, Words
 
 Objective = Literal["classes", "regression", "mask"]
 
+HiddenSize = Annotated[int, Field(ge=1, le=1_000_000)]
+LayerCount = Annotated[int, Field(ge=1, le=10_000)]
+
 SHUFFLE_WINDOW = 4
+_MOST_REPEATS = 1_000_000
 
 
 class TableSettings(Settings):
@@ -20,15 +23,31 @@ class TableSettings(Settings):
     key_column: str | None = Field(None, description="The column that joins rows to sample files or to another CSV.")
     ignore_columns: Words = Field([], description="Columns that are not features, such as ids and dates.")
     header: bool | None = Field(None, description="Whether the first row holds names. Default: told from the file.")
+    missing_values: Words = Field(
+        [], description="Texts that mean a missing value; '' for none. Default: NA, N/A, NaN, null, ? and the like."
+    )
 
 
-class FeatureSettings(TableSettings):
+class LabeledTableSettings(TableSettings):
+    """Categories and missing labels"""
+
+    categorical_columns: Words = Field(
+        [], description="Columns to take as categories, such as postal codes. Those of a few words need no naming."
+    )
+    skip_unlabeled: bool = Field(
+        False,
+        validation_alias=AliasChoices("skip_unlabeled", "skip_unlabelled"),
+        description="Drop and count the rows whose label is missing, and do not refuse the file.",
+    )
+
+
+class FeatureSettings(LabeledTableSettings):
     """Features"""
 
     labels: FullPath | None = Field(None, description="The labels, when --data is an array and not a shard folder.")
     objective: Objective | None = Field(None, description="What the labels are. Default: told from them.")
-    hidden_size: int = Field(256, ge=1, description="The width of an mlp or transformer.")
-    num_layers: int = Field(2, ge=1, description="Their hidden layers.")
+    hidden_size: HiddenSize = Field(256, description="The width of an mlp or transformer.")
+    num_layers: LayerCount = Field(2, description="Their hidden layers.")
     num_heads: int = Field(4, ge=1, description="A transformer's attention heads.")
     standardize: bool = Field(
         False,
@@ -63,13 +82,15 @@ def sampling_factors(pairs: list[str]) -> dict[str, float]:
     factors = {}
     for pair in pairs:
         parts = re.fullmatch(r"(.+)[=:](\d*\.?\d+(?:e-?\d+)?)", pair)
-        if not parts or not math.isfinite(float(parts[2])):
+        if not parts:
             raise ValueError(f"write CLASS=TIMES, as in rare=5 or common=0.05, and not {pair}")
+        if float(parts[2]) > _MOST_REPEATS:
+            raise ValueError(f"a class can be repeated up to {_MOST_REPEATS:,} times")
         factors[parts[1].strip()] = float(parts[2])
     return factors
 
 
-class ShardSettings(TableSettings):
+class ShardSettings(LabeledTableSettings):
     """Shards"""
 
     features: Words = Field(
@@ -105,5 +126,6 @@ class PredictSettings(TableSettings):
     )
     output: FullPath | None = Field(None, description="A .csv or .npy file. Default: CSV on standard output.")
     probabilities: bool = Field(False, description="Write each class's probability: in a .npy, in place of the class.")
+    exact_text: bool = Field(False, description="Put no ' before keys and labels that a spreadsheet would run.")
     fill: float | None = Field(None, description="For NaN and infinity. Default: as in the training shards.")
     batch_size: int = Field(256, ge=1, description="Rows in a forward pass.")

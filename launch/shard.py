@@ -8,6 +8,7 @@ from shardtune.launch.console import command
 @command("shard", ShardSettings)
 def main(settings: ShardSettings) -> None:
     """Shuffle arrays or tables of any size into feature shards."""
+    from shardtune.data.features.categories import described
     from shardtune.data.features.sharding import make_shards
 
     made = make_shards(settings)
@@ -16,8 +17,12 @@ def main(settings: ShardSettings) -> None:
     print(f"{made.rows:,} rows, {order}, in {count:,} shard{'s' * (count > 1)} in {settings.output_dir}")
     for name, facts in made.arrays.items():
         print(f"  {name}: {facts.dtype} {facts.row_shape}")
+        if facts.categories:
+            print(f"    categorical: {described(facts.categories)}")
     if made.classes:
         print(f"  classes: {listed(made.classes, 20)}")
+    if made.unlabeled_rows:
+        print(f"Rows dropped for a missing label: {made.unlabeled_rows:,}.")
     if made.val_rows:
         print(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
 

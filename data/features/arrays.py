@@ -7,17 +7,19 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from io import BufferedIOBase
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.configs.text import reading
+from shardtune.data.features.categories import Categorical
 from shardtune.data.io.files import expand
 from shardtune.data.storage.stored_array import StoredArray
 
@@ -41,6 +43,11 @@ class Source:
     """The names in a CSV's header."""
     classes: list[str] | None = None
     """The text that each number stands for."""
+    categories: list[Categorical] = field(default_factory=list)
+    is_whole: bool = False
+    """Whether these labels are integers, read as floats since some may be missing."""
+    unlabeled: int = 0
+    """How many rows were dropped for having no label."""
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -49,8 +56,25 @@ class Source:
     def row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
-    def as_type(self, dtype: type[np.generic]) -> Self:
-        return replace(self, dtype=np.dtype(dtype), chunks=lambda rows: (it.astype(dtype) for it in self.chunks(rows)))
+    def mapped(self, change: Callable[[NDArray[Any]], Any], dtype: DTypeLike) -> Self:
+        def chunks(rows: int) -> Chunks:
+            return (change(chunk).astype(dtype, copy=False) for chunk in self.chunks(rows))
+
+        return replace(self, dtype=np.dtype(dtype), files=None, chunks=chunks)
+
+    def only(self, kept: NDArray[np.bool_]) -> Self:
+        def chunks(rows: int) -> Chunks:
+            held = np.empty((0, *self.shape[1:]), self.dtype)
+            for start, chunk in zip(range(0, len(self), rows), self.chunks(rows), strict=True):
+                held = np.concatenate([held, chunk[kept[start : start + rows]]])
+                if len(held) >= rows:
+                    yield held[:rows]
+                    held = held[rows:]
+            if len(held):
+                yield held
+
+        keys = list(compress(self.keys, kept)) if self.keys else None
+        return replace(self, shape=(int(kept.sum()), *self.shape[1:]), keys=keys, files=None, chunks=chunks)
 
     def reordered(self, order: Sequence[int]) -> Self:
         keys = [self.keys[row] for row in order] if self.keys else None
@@ -81,6 +105,7 @@ def open_npz(path: Path, member: str) -> Source:
     origin = f"{path}:{member}"
     with _unzipping(path) as archive, archive.open(f"{member}.npy") as file:
         stored = StoredArray.from_header(file, Path(origin))
+        stored.refuse_if_longer(archive.getinfo(f"{member}.npy").file_size)
 
     def chunks(rows: int) -> Chunks:
         with _unzipping(path) as archive, archive.open(f"{member}.npy") as file:

@@ -29,6 +29,8 @@ class ShardDataset(Dataset[Pair]):
         shards = ShardSet.open(Path(folder).expanduser())
         self.classes = shards.classes
         """For text labels, the text that each number stands for."""
+        self.categories = {name: {it.column: it.values for it in shards.categories(name)} for name in shards.inputs}
+        """For each input and categorical column, the texts that 1, 2, ... stand for. 0 is a missing value."""
         self._arrays = shards.arrays
 
     def __len__(self) -> int:

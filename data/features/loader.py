@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
 from shardtune.data.examples import Batch, Layout, RankBatches
+from shardtune.data.features.categories import Recoding
 from shardtune.data.features.selection import Indices, Selection
 from shardtune.data.features.shards import LABELS, REAL_ROWS
 from shardtune.data.features.window import EpochOrder
@@ -28,6 +29,8 @@ class FeatureExamples:
     augment: Augment | None = None
     relabel: Indices | None = None
     """The label to give for each stored one, where this set numbers its classes otherwise than the training set."""
+    recodings: dict[str, Recoding] = field(default_factory=dict)
+    """Likewise for the categories of inputs."""
     _orders: dict[int, EpochOrder] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -63,6 +66,8 @@ class FeatureExamples:
         batch: Batch = {name: array.take(rows) for name, array in self.arrays.items()}
         if self.relabel is not None:
             batch[LABELS] = self.relabel[on_host(batch[LABELS])]
+        for name, recode in self.recodings.items():
+            batch[name] = recode(on_host(batch[name]))
         if self.augment:
             with self._augmenting:  # the user's function need not be safe for threads
                 batch = _augmented(batch, self.augment, [(self.seed, epoch, at) for at in positions.tolist()])

@@ -32,6 +32,11 @@ def is_text(cell: str) -> bool:
     return to_number(cell, ".") is None and to_number(cell, ",") is None
 
 
+def is_number(cell: str) -> bool:
+    """A missing value is neither this nor text."""
+    return any(number is not None and not math.isnan(number) for number in (to_number(cell, mark) for mark in ".,"))
+
+
 @dataclass
 class DecimalMark:
     """The mark is found from all of a file's numbers, because 1,234 alone may be a thousand or about one."""

@@ -10,19 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, in_units, listed, suggestion
-from shardtune.configs.features import ShardSettings, TableSettings, sampling_factors
+from shardtune.configs.features import LabeledTableSettings, ShardSettings, sampling_factors
 from shardtune.configs.train import FeatureDataSettings
+from shardtune.data.features.categories import Categorical
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
 from shardtune.data.features.sharding import write_shards
 from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, FeatureManifest, ShardSet, differing_columns
 from shardtune.data.features.sources import open_for_sharding
+from shardtune.data.features.spelling import places_among
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
 from shardtune.data.storage.cache import cached, content_digest
+from shardtune.data.storage.free_memory import free_on_host
 from shardtune.data.storage.stored_array import StoredArray
 
 log = logging.getLogger(__name__)
 
 _MOST_BYTES_TO_SHARD_UNASKED = 2 << 30
+_ORDER_BYTES = 48
+"""What shuffling takes for each row in the window."""
+_TABLE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,13 @@ class PreparedFeatures:
     """The mean and spread of each array that is standardised."""
 
 
-def prepare_features(settings: FeatureDataSettings, standardize: bool) -> PreparedFeatures:
-    shards = _open(settings.data, settings.labels, settings, "--data")
+def prepare_features(
+    settings: FeatureDataSettings, standardize: bool, known: Sequence[Categorical] | None = None
+) -> PreparedFeatures:
+    """`known` are the categorical columns of the model that training goes on from."""
+    shards = _open(settings.data, settings.labels, settings, "--data", known)
+    if shards.manifest:
+        shards.manifest.warn_of_twins(settings.data[0])
     train, val = _split(shards, _own_validation(shards, settings), settings)
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
     relabel = _compare(*sets) if len(sets) > 1 else None
@@ -76,12 +87,17 @@ def prepare_features(settings: FeatureDataSettings, standardize: bool) -> Prepar
     if settings.class_sampling:
         groups = StoredArray(entry.folder / "groups", np.dtype("<i4"), (len(shards),)).map()
         resampled = Resampled(train.split, groups, _factors(settings, target), settings.seed)
-        if not resampled.sizes(1).any():
-            raise UserError("--class_sampling leaves no rows to train on.")
+        _check_sampling(resampled, settings.shuffle_window)
     return PreparedFeatures(train, val, relabel, resampled, target, scaling)
 
 
-def _open(paths: Sequence[Path], labels: Path | None, settings: FeatureDataSettings, flag: str) -> ShardSet:
+def _open(
+    paths: Sequence[Path],
+    labels: Path | None,
+    settings: FeatureDataSettings,
+    flag: str,
+    known: Sequence[Categorical] | None,
+) -> ShardSet:
     """A shard folder as it is. A single file is sharded into the cache."""
     if len(paths) > 1:
         raise UserError(f"{flag} takes one shard folder or one file for features. `shard` joins several inputs.")
@@ -96,16 +112,18 @@ def _open(paths: Sequence[Path], labels: Path | None, settings: FeatureDataSetti
         raise UserError(f"{path} is too large ({in_units(size)}) to copy into the cache. Run `shardtune shard` on it.")
     if labels and labels not in files:
         raise UserError(f"--labels {labels} is not a file. For other kinds of labels, run `shardtune shard` first.")
-    columns = settings.model_dump(include=set(TableSettings.__annotations__))
+    columns = settings.model_dump(include=LabeledTableSettings.model_fields.keys() - {"verbose"})
 
     def build(folder: Path) -> dict[str, Any]:
         sharding = ShardSettings(features=[str(path)], labels=labels, output_dir=folder, **columns)
-        manifest = write_shards(open_for_sharding(sharding.features, labels, sharding), sharding, folder)
+        sources = open_for_sharding(sharding.features, labels, sharding, known)
+        manifest = write_shards(sources, sharding, folder, "--cache_dir")
         (folder / MANIFEST).unlink()  # the cache has a file of that name, which keeps what this one held
         return {"shards": manifest.model_dump()}
 
     key = {"shards": [content_digest(file, settings.cache_dir) for file in files]} | columns
-    entry = cached(settings.cache_dir, path.stem, 0, None, key, build)
+    key |= {} if known is None else {"known": [each.model_dump() for each in known]}
+    entry = cached(settings.cache_dir, path.stem, 0, None, key, build, table=_TABLE_VERSION)
     return replace(
         ShardSet.open(entry.folder, FeatureManifest.model_validate(entry.facts["shards"])), cache_entry=entry
     )
@@ -115,7 +133,9 @@ def _own_validation(shards: ShardSet, settings: FeatureDataSettings) -> ShardSet
     if settings.val_data:
         if (path := settings.val_data[0]).suffix.lower() == ".npy":
             raise UserError(f"--val_data {path} has no labels. Run `shardtune shard` on it, and give that folder.")
-        return _open(settings.val_data, None, settings, "--val_data")
+        if shards.manifest and not settings.missing_values:
+            settings = settings.model_copy(update={"missing_values": shards.manifest.missing_values})
+        return _open(settings.val_data, None, settings, "--val_data", shards.categories(next(iter(shards.inputs))))
     if shards.manifest and shards.manifest.val_rows and settings.val_ratio:
         tail = ShardSet.open(shards.folder / VAL_FOLDER)
         if not tail.manifest or tail.manifest.arrays != shards.manifest.arrays:
@@ -154,10 +174,10 @@ def _compare(train: ShardSet, val: ShardSet) -> Indices | None:
             raise UserError(f"--val_data has the column {pair[1]} where --data has {pair[0]}. Give both one order.")
     if not train.classes or not val.classes or train.classes == val.classes:
         return None
-    number_of = {name: number for number, name in enumerate(train.classes)}
+    number_of = places_among(train.classes, val.classes)
     if unknown := [name for name in val.classes if name not in number_of]:
         raise UserError(
-            f"--val_data has the class {unknown[0]!r}, which --data lacks.{suggestion(unknown[0], number_of)}"
+            f"--val_data has the class {unknown[0]!r}, which --data lacks.{suggestion(unknown[0], train.classes)}"
         )
     return np.array([number_of[name] for name in val.classes])
 
@@ -169,6 +189,20 @@ def group_names(target: Target) -> list[str]:
 
 def _factors(settings: FeatureDataSettings, target: Target) -> list[float]:
     names, factors = group_names(target), sampling_factors(settings.class_sampling)
-    for name in factors.keys() - set(names):
+    places = places_among(names, factors)
+    for name in factors.keys() - places.keys():
         raise UserError(f"--class_sampling names {name}, but the classes are {listed(names, 20)}.")
-    return [factors.get(name, 1.0) for name in names]
+    by_place = {places[name]: factor for name, factor in factors.items()}
+    return [by_place.get(place, 1.0) for place in range(len(names))]
+
+
+def _check_sampling(resampled: Resampled, window: int) -> None:
+    sizes = np.sort(resampled.sizes(1))
+    if not sizes.any():
+        raise UserError("--class_sampling leaves no rows to train on.")
+    needed, (free, where) = int(sizes[-window - 2 :].sum()) * _ORDER_BYTES, free_on_host()
+    if needed > free:
+        raise UserError(
+            f"--class_sampling makes {sizes.sum():,} rows an epoch, and shuffling them takes {in_units(needed)}, but "
+            f"{in_units(max(free, 0))} {where} are free. Repeat less, and thin out the common classes instead."
+        )

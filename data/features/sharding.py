@@ -32,6 +32,8 @@ from shardtune.data.storage.atomic import staging
 
 log = logging.getLogger(__name__)
 
+MOST_SHARDS = 100_000
+
 _DRAFT = ".shardtune-draft"
 _BYTES_PER_FILE = 4096
 
@@ -52,6 +54,11 @@ class _Placement:
             raise UserError(
                 f"--val_tail {settings.val_tail} and --val_gap {settings.val_gap} leave none of the {rows:,} rows "
                 "to train on. Lower them."
+            )
+        if rows > MOST_SHARDS * settings.samples_per_shard:
+            raise UserError(
+                f"--samples_per_shard {settings.samples_per_shard} would cut {rows:,} rows into more than "
+                f"{MOST_SHARDS:,} shards, which is the limit. Raise it to {-(-rows // MOST_SHARDS)} or more."
             )
         return cls(rows - val - settings.val_gap, settings.val_gap, val, settings)
 
@@ -79,26 +86,26 @@ def make_shards(settings: ShardSettings) -> FeatureManifest:
     try:
         with staging(folder / _DRAFT, refusal):
             _check_folder(settings)  # another `shard` may have finished meanwhile
-            manifest = write_shards(sources, settings, folder / _DRAFT)
+            manifest = write_shards(sources, settings, folder / _DRAFT, "--output_dir")
             _move_in(folder / _DRAFT, folder)
     finally:
         if is_new and folder.is_dir() and not any(folder.iterdir()):
             folder.rmdir()
+    manifest.warn_of_twins(folder)
     return manifest
 
 
-def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path) -> FeatureManifest:
-    """Fill an empty folder."""
+def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder: Path, flag: str) -> FeatureManifest:
+    """Fill an empty folder, whose place `flag` chose."""
     placement = _Placement.of(len(sources[LABELS]), settings)
     conversions = {
         name: Conversion(source, settings.keep_dtype, None if name == LABELS else settings.fill)
         for name, source in sources.items()
     }
-    _check_space(conversions, placement, folder)
+    _check_space(conversions, placement, folder, flag)
     if placement.val:
         (folder / VAL_FOLDER).mkdir()
 
-    _warn_of_twins(sources[LABELS])
     facts = {}
     for name, conversion in reversed(conversions.items()):  # the labels first: a fault in them shows in seconds
         checksum = scatter(conversion, placement.shards(folder, name), placement.positions)
@@ -110,6 +117,7 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
             checksum=checksum,
             not_finite=conversion.nans + conversion.infinities if conversion.fill is None else 0,
             columns=conversion.source.columns,
+            categories=conversion.source.categories,
         )
     manifest = FeatureManifest(
         kind="feature shards",
@@ -117,21 +125,16 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
         shuffled=settings.shuffle,
         arrays={name: facts[name] for name in sources},
         classes=sources[LABELS].classes,
+        unlabeled_rows=sources[LABELS].unlabeled,
         val_rows=placement.val,
         **settings.model_dump(include=set(FeatureManifest.model_fields)),
     )
     if placement.val:
-        tail = manifest.model_copy(update={"rows": placement.val, "shuffled": False, "val_rows": 0, "val_gap": 0})
+        of_head = dict.fromkeys(("val_rows", "val_gap", "unlabeled_rows"), 0)
+        tail = manifest.model_copy(update={"rows": placement.val, "shuffled": False} | of_head)
         tail.write(folder / VAL_FOLDER / MANIFEST)
     manifest.write(folder / MANIFEST)
     return manifest
-
-
-def _warn_of_twins(labels: Source) -> None:
-    spellings: dict[str, str] = {}
-    for name in labels.classes or ():
-        if (twin := spellings.setdefault(name.casefold().strip(". "), name)) != name:
-            log.warning("%s has the labels %r and %r, which are kept as two classes.", labels.origin, twin, name)
 
 
 def _check_folder(settings: ShardSettings) -> None:
@@ -163,13 +166,13 @@ def _older_set(folder: Path, needs_val_folder: bool) -> list[Path]:
     ]
 
 
-def _check_space(conversions: Mapping[str, Conversion], placement: _Placement, folder: Path) -> None:
+def _check_space(conversions: Mapping[str, Conversion], placement: _Placement, folder: Path, flag: str) -> None:
     rows, files = placement.train + placement.val, len(placement.shards(folder, LABELS)) * len(conversions)
     needed = rows * (sum(each.row_bytes for each in conversions.values()) + SLOT.itemsize) + files * _BYTES_PER_FILE
     if needed > (free := shutil.disk_usage(folder).free):
         raise UserError(
             f"The shards need {in_units(needed)}, but {folder.parent} has {in_units(free)} free. Make room, or choose "
-            "another --output_dir. An older set is kept until the new one is whole."
+            f"another {flag}.{' An older set is kept until the new one is whole.' * placement.settings.overwrite}"
         )
 
 

@@ -11,11 +11,13 @@ from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_config
 from shardtune.configs.text import reading
+from shardtune.data.features.categories import Categorical
+from shardtune.data.features.spelling import warn_of_twins
 from shardtune.data.storage.rows import Rows
 from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.storage.versioned import Versioned
@@ -41,14 +43,17 @@ class ArrayFacts(BaseModel):
     not_finite: int = 0
     """How many values are NaN or infinite."""
     columns: list[str] | None = None
+    categories: list[Categorical] = []
 
 
 class FeatureManifest(Versioned):
     mend = "Make the shards again."
 
+    format_version: int = 2
+    """Version 1 has no categories, missing values or unlabelled rows."""
     kind: Literal["feature shards"]
-    rows: int
-    samples_per_shard: int
+    rows: NonNegativeInt
+    samples_per_shard: PositiveInt
     shuffled: bool
     seed: int
     arrays: dict[str, ArrayFacts]
@@ -57,10 +62,18 @@ class FeatureManifest(Versioned):
     label_column: list[str] = []
     key_column: str | None = None
     ignore_columns: list[str] = []
+    missing_values: list[str] = []
     fill: float | None = None
+    unlabeled_rows: int = 0
+    """The rows of the source that were dropped for having no label."""
     val_rows: int = 0
     """The rows of the set in the folder val."""
     val_gap: int = 0
+
+    def warn_of_twins(self, origin: object) -> None:
+        warn_of_twins(self.classes or (), f"{origin} has the labels")
+        for each in (each for facts in self.arrays.values() for each in facts.categories):
+            warn_of_twins(each.values, f"{origin} has in {each} the categories")
 
 
 def shard_name(array: str, number: int) -> str:
@@ -138,12 +151,17 @@ class ShardSet:
     def columns(self, name: str) -> list[str] | None:
         return self.manifest.arrays[name].columns if self.manifest else None
 
+    def categories(self, name: str) -> list[Categorical]:
+        return self.manifest.arrays[name].categories if self.manifest else []
+
     @cached_property
     def fingerprint(self) -> str:
         """The checksums taken while sharding, and a few blocks of each file as it is now."""
         checksums = [facts.checksum for facts in self.manifest.arrays.values()] if self.manifest else None
         digest = hashlib.sha256(json.dumps([checksums, self.classes]).encode())
         for name, rows in self.arrays.items():
+            for each in self.categories(name):
+                digest.update(json.dumps([each.column, each.values]).encode())
             for part in rows.parts:
                 digest.update(f"{name} {part.dtype.str} {part.shape} {part.fortran_order}".encode())
                 last = max(part.end - _BLOCK_BYTES, part.offset)
@@ -180,11 +198,11 @@ def read_manifest(folder: Path) -> FeatureManifest | None:
 
 
 def _open_array(folder: Path, name: str, files: dict[int, Path], numbers: range) -> Rows:
-    if missing := [number for number in numbers if number not in files]:
-        raise UserError(f"{folder / shard_name(name, missing[0])} is missing. Put it back, or make the shards again.")
+    if (missing := next((number for number in numbers if number not in files), None)) is not None:
+        raise UserError(f"{folder / shard_name(name, missing)} is missing. Put it back, or make the shards again.")
     parts = [StoredArray.of_npy(files[number]) for number in numbers]
     for part in parts:
-        if not part.shape or part.dtype.kind not in "biuf":
+        if not part.shape or 0 in part.shape[1:] or part.dtype.kind not in "biuf":
             raise UserError(f"{part.path} holds {part.dtype} in the shape {part.shape}, and not rows of numbers.")
         if part.shape[1:] != parts[0].shape[1:]:
             raise UserError(

@@ -1,23 +1,26 @@
 """What the user names on the command line -> inputs and labels, row for row."""
 
+import logging
 import math
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.features import TableSettings
+from shardtune.configs.features import LabeledTableSettings, TableSettings
 from shardtune.configs.text import reading
 from shardtune.data.features.arrays import Source, npz_members, open_npy, open_npz, open_samples
+from shardtune.data.features.categories import Categorical
+from shardtune.data.features.columns import Columns
 from shardtune.data.features.joining import join
+from shardtune.data.features.labels import LABEL_NAMES, check_order, coded, find_ids, labeled_rows
 from shardtune.data.features.shards import FEATURES, LABELS, REAL_ROWS, holds_shards
 from shardtune.data.features.table import Table
 from shardtune.data.io.files import expand
 
-_LABEL_MEMBERS = ("labels", "label", "y", "targets", "target", "masks", "mask")
+log = logging.getLogger(__name__)
 
 
 def named_paths(words: Sequence[str]) -> dict[str, Path]:
@@ -40,36 +43,42 @@ def file_of(path: Path) -> tuple[Path, str | None]:
     return (Path(file), member) if colon and not path.exists() and Path(file).is_file() else (path, None)
 
 
-def open_for_sharding(words: Sequence[str], labels: Path | None, settings: TableSettings) -> dict[str, Source]:
-    """The inputs and, last, the labels."""
+def open_for_sharding(
+    words: Sequence[str],
+    labels: Path | None,
+    settings: LabeledTableSettings,
+    known: Sequence[Categorical] | None = None,
+) -> dict[str, Source]:
+    """The inputs and, last, the labels. `known` are the categorical columns, where earlier data decides them."""
     paths = named_paths(words)
-    opened = {name: _open(path, settings, as_labels=False) for name, path in paths.items()}
+    opened = {name: _open(path, settings, as_labels=False, known=known) for name, path in paths.items()}
     given = _open(labels, settings, as_labels=True) if labels else None
     tables = [each for each in (*opened.values(), given) if isinstance(each, Table)]
     _check_columns_exist(tables, settings)
     if tables and not settings.key_column and any(path.is_dir() for path in (*paths.values(), labels) if path):
         raise UserError(f"Give --key_column: the column of {tables[0].path} that holds each sample's file name.")
 
+    ids = None
+    if isinstance(given, Table):
+        given, ids = _labels_of(given, [each for each in tables if each is not given], settings)
+
     sources: dict[str, Source] = {}
-    label_table = given if labels else next((it for it in tables if _has_labels(it, settings)), None)
+    label_table = None if labels else next((it for it in tables if _has_labels(it, settings)), None)
     for name, each in opened.items():
         if isinstance(each, Source):
             sources[name] = each
             continue
         # With labels from elsewhere, a number means a column of that file, and only a name can mean one here too.
         names_only = each is not label_table and not (labels and labels.resolve() == each.path.resolve())
-        names = {name.casefold() for name in each.names or ()}
-        taken = [each.find(it) for it in settings.label_column if not names_only or it.strip().casefold() in names]
+        taken = map(each.named if names_only else each.find, settings.label_column)
         label_columns = [at for at in taken if at is not None]
         if not (columns := each.other_columns(label_columns)):
             raise UserError(f"{each.path} has no columns left to be features. Is it a CSV file of numbers?")
-        features, own_labels = each.open(columns, label_columns if each is label_table else [])
-        assert features
-        sources[name], given = features, own_labels or given
+        categorical = [at for at in map(each.find, settings.categorical_columns) if at is not None]
+        surveyed = Columns(each, columns, label_columns if each is label_table else [], categorical)
+        given = surveyed.labels(settings.skip_unlabeled) if each is label_table else given
+        sources[name] = surveyed.features()
 
-    if isinstance(given, Table):
-        columns = [given.position(column, "--label_column") for column in settings.label_column]
-        given = given.open([], columns or given.other_columns([]))[1]
     given = given or _labels_beside(list(paths.values()))
     if given is None:
         raise UserError("There are no labels. Give --labels, or --label_column for a column of a CSV file.")
@@ -77,25 +86,49 @@ def open_for_sharding(words: Sequence[str], labels: Path | None, settings: Table
         Path(given.origin).resolve() == Path(it.origin).resolve() for it in sources.values()
     ):
         raise UserError(f"{given.origin} is given as both features and labels.")
-    return join({name: _checked(source) for name, source in (sources | {LABELS: _coded(given)}).items()})
+    if ids and not any(source.keys for source in sources.values()):
+        check_order(given, ids)
+    joined = join({name: _checked(source) for name, source in (sources | {LABELS: coded(given)}).items()})
+    return labeled_rows(joined, settings)
 
 
 def open_for_predicting(
-    paths: dict[str, Path], settings: TableSettings, columns_of: Callable[[str, Table], list[int]]
+    paths: dict[str, Path],
+    settings: TableSettings,
+    known: Mapping[str, Sequence[Categorical]],
+    columns_of: Callable[[str, Table], list[int]],
 ) -> dict[str, Source]:
     """`columns_of` picks an input's columns from its table."""
     sources = {}
     for name, path in paths.items():
-        each = _open(path, settings, as_labels=False)
-        source = each if isinstance(each, Source) else each.open(columns_of(name, each), [])[0]
-        assert source
+        each = _open(path, settings, as_labels=False, known=known[name])
+        source = each if isinstance(each, Source) else Columns(each, columns_of(name, each)).features()
         if isinstance(each, Table) and not source.keys and any(path.is_dir() for path in paths.values()):
             raise UserError(f"Give --key_column: the column of {path} that holds each sample's file name.")
         sources[name] = _checked(source)
     return join(sources)
 
 
-def _open(path: Path, settings: TableSettings, as_labels: bool) -> Source | Table:
+def _labels_of(table: Table, others: Sequence[Table], settings: LabeledTableSettings) -> tuple[Source, str | None]:
+    """The labels, and the name of a column found to hold ids. That becomes the key of all tables that have it."""
+    asked = [table.position(column, "--label_column") for column in settings.label_column]
+    if not (columns := asked or table.other_columns([])):
+        raise UserError(f"{table.path} has no columns left to be labels.")
+    ids = None
+    if not asked and table.key is None and (found := find_ids(table, columns)) is not None:
+        table.key, ids = found, table.name(found)
+        columns.remove(found)
+        log.info(
+            "%s: the column %s is taken for ids, and not for labels. --label_column changes that.", table.path, ids
+        )
+        for other in others if table.names else ():
+            other.key = other.named(ids)
+    return Columns(table, [], columns).labels(settings.skip_unlabeled), ids
+
+
+def _open(
+    path: Path, settings: TableSettings, as_labels: bool, known: Sequence[Categorical] | None = None
+) -> Source | Table:
     """The kind of file is told by its content, whatever its name."""
     path, member = file_of(path)
     if path.is_dir():
@@ -111,13 +144,13 @@ def _open(path: Path, settings: TableSettings, as_labels: bool) -> Source | Tabl
         return open_npz(path, _choose_member(path, members, member, as_labels))
     if start == np.lib.format.MAGIC_PREFIX or path.suffix.lower() in (".npy", ".npz"):
         return open_npy(path)
-    return Table(path, settings)
+    return Table(path, settings, known)
 
 
 def _choose_member(path: Path, members: list[str], asked: str | None, as_labels: bool) -> str:
     if asked in members or (asked is None and len(members) == 1):
         return asked or members[0]
-    fitting = [member for member in members if (member.lower() in _LABEL_MEMBERS) == as_labels]
+    fitting = [member for member in members if (member.lower() in LABEL_NAMES) == as_labels]
     fitting = [member for member in fitting if member.lower() in (FEATURES, "x")] or fitting
     if asked or len(fitting) != 1:
         raise UserError(f"{path} holds the arrays {', '.join(members)}. Give `shard` one, as in {path}:{members[0]}")
@@ -127,7 +160,7 @@ def _choose_member(path: Path, members: list[str], asked: str | None, as_labels:
 def _labels_beside(paths: Sequence[Path]) -> Source | None:
     for path, asked in map(file_of, paths):
         members = npz_members(path) if path.suffix.lower() == ".npz" else []
-        if len(named := [member for member in members if member.lower() in _LABEL_MEMBERS]) == 1:
+        if len(named := [member for member in members if member.lower() in LABEL_NAMES]) == 1:
             # The labels of x_test are y_test, though y may be just as long.
             twins = [it for it in members if it != named[0] and named[0].lower() in it.lower().split("_")]
             if twins and asked not in (None, *twins) and str(asked).lower() not in (FEATURES, "x"):
@@ -140,27 +173,14 @@ def _has_labels(table: Table, settings: TableSettings) -> bool:
     return bool(settings.label_column) and None not in map(table.find, settings.label_column)
 
 
-def _check_columns_exist(tables: Sequence[Table], settings: TableSettings) -> None:
-    for flag, columns in (("--label_column", settings.label_column), ("--ignore_columns", settings.ignore_columns)):
-        for column in columns:
+def _check_columns_exist(tables: Sequence[Table], settings: LabeledTableSettings) -> None:
+    for name in ("label_column", "ignore_columns", "categorical_columns"):
+        flag = f"--{name}"
+        for column in getattr(settings, name):
             if not tables:
                 raise UserError(f"{flag} is for CSV files, and none was given.")
             if all(table.find(column) is None for table in tables):
                 tables[0].position(column, flag)
-
-
-def _coded(labels: Source) -> Source:
-    """An array of text as numbers, in the order of the sorted texts."""
-    if labels.dtype.kind not in "US" or len(labels.shape) != 1:
-        return labels
-    texts = np.unique(np.concatenate([np.unique(chunk) for chunk in labels.chunks(1 << 16)]))
-    return replace(
-        labels,
-        dtype=np.dtype(np.int32),
-        files=None,
-        chunks=lambda rows: (texts.searchsorted(chunk).astype(np.int32) for chunk in labels.chunks(rows)),
-        classes=[text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts.tolist()],
-    )
 
 
 def _checked(source: Source) -> Source:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from shardtune.configs.features import ShardSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.data.features.sharding import make_shards
+from shardtune.trainers.resolve import open_task
 
 
 def numbered(rows, *row_shape):
@@ -30,6 +32,21 @@ def stored(folder, name):
     """An array of a shard folder, read with numpy alone."""
     files = sorted(Path(folder).glob(f"{name}_shard_*.npy"), key=lambda file: int(file.stem.rpartition("_")[2]))
     return np.concatenate([np.load(file) for file in files])
+
+
+def task_of(**flags):
+    return open_task(TrainSettings.parse({"model": "mlp", "hidden_size": 8} | flags))
+
+
+def export(**flags):
+    """An untrained model, written as a run writes it."""
+    task = task_of(standardize=True, **flags)
+    torch.manual_seed(1)
+    module = task.load_model(torch.float32)
+    Path("model").mkdir()
+    task.describe_model(module, Path("model"))
+    task.write_weights(task.settings, module.state_dict(), Path("model"))
+    return lambda rows: module.model.eval()(features=rows).detach()
 
 
 def pretend_gpu():

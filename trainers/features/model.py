@@ -3,39 +3,39 @@
 import inspect
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import BaseModel
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.errors import UserError, first_line, in_units
+from shardtune.configs.features import HiddenSize, LayerCount
 from shardtune.configs.files import read_config
 from shardtune.data.features.shards import LABELS
-from shardtune.data.features.survey import Target, statistics_shape
+from shardtune.data.features.survey import Target
+from shardtune.data.storage.free_memory import free_on_host
 from shardtune.data.storage.versioned import Versioned
+from shardtune.trainers.features.inputs import Input, OneHot, Scaling
 from shardtune.trainers.features.networks import BUILT_IN, Shape, import_function
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-
-
-class Input(BaseModel):
-    shape: Shape
-    is_integer: bool = False
-    columns: list[str] | None = None
+LOADING_BYTES = 8
+"""For each weight: itself, and the copy that is read from the file."""
 
 
 class ModelConfig(Versioned):
     mend = "Export the model again."
 
+    format_version: int = 2
+    """Version 1 has no categories or missing values."""
     kind: Literal["feature model"]
     model: str
-    hidden_size: int
-    num_layers: int
+    hidden_size: HiddenSize
+    num_layers: LayerCount
     num_heads: int
     dropout: float
     inputs: dict[str, Input]
@@ -45,6 +45,7 @@ class ModelConfig(Versioned):
     label_column: list[str] = []
     key_column: str | None = None
     ignore_columns: list[str] = []
+    missing_values: list[str] = []
     fill: float | None = None
 
     def form(self) -> str:
@@ -57,7 +58,7 @@ class ModelConfig(Versioned):
         """The network's factory, given those of the known arguments that it names."""
         make = BUILT_IN.get(self.model) or import_function(self.model, "--model")
         offered = self.model_dump(include={"hidden_size", "num_layers", "num_heads", "dropout"})
-        offered["input_shapes"] = {name: each.shape for name, each in self.inputs.items()}
+        offered["input_shapes"] = {name: each.network_shape for name, each in self.inputs.items()}
         offered["output_shape"] = self.target.output_shape
         signature = inspect.signature(make)
         arguments = {name: value for name, value in offered.items() if name in signature.parameters}
@@ -67,21 +68,25 @@ class ModelConfig(Versioned):
             raise UserError(f"--model {self.model}: {error}. A factory may take {', '.join(offered)}.") from error
         return lambda: make(**arguments)
 
+    def check_room(self, bytes_per_weight: int) -> None:
+        """Refuses a built-in network that is too large, before any of it is allocated."""
+        if self.model not in BUILT_IN:
+            return
 
-class Scaling(nn.Module):
-    """Scales in float64 if the values are, and else in float32, whatever the network's type."""
+        def weights(layers: int) -> int:
+            with torch.device("meta"):
+                network = self.model_copy(update={"num_layers": layers}).factory()()
+            assert isinstance(network, nn.Module)
+            return sum(each.numel() for each in network.parameters())
 
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, row_shape: Shape) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(statistics_shape(row_shape), dtype=torch.float64))
-        self.register_buffer("spread", torch.ones(statistics_shape(row_shape), dtype=torch.float64))
-
-    def forward(self, values: Tensor) -> Tensor:
-        dtype = torch.float64 if values.element_size() == 8 else torch.float32
-        return (values.to(dtype) - self.mean.to(dtype)) / self.spread.to(dtype)
+        count = (first := weights(1)) + (weights(2) - first) * (self.num_layers - 1)
+        free, where = free_on_host()
+        if (needed := count * bytes_per_weight) > free:
+            raise UserError(
+                f"With --hidden_size {self.hidden_size} and --num_layers {self.num_layers}, {self.model} has "
+                f"{count:,} weights, which need {in_units(needed)}, but {in_units(max(free, 0))} {where} are free. "
+                "Lower them, or use a larger machine."
+            )
 
 
 class FeatureModel(nn.Module):
@@ -90,7 +95,13 @@ class FeatureModel(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.dtype = config, torch.float32
-        network = config.factory()()
+        try:
+            network = config.factory()()
+        except (RuntimeError, MemoryError) as error:
+            raise UserError(
+                f"--model {config.model} cannot be built with --hidden_size {config.hidden_size} and --num_layers "
+                f"{config.num_layers}: {first_line(error)}. --verbose shows where."
+            ) from error
         if not isinstance(network, nn.Module):
             raise UserError(f"--model {config.model} returned a {type(network).__name__}, not a torch.nn.Module.")
         self.network = network
@@ -98,13 +109,16 @@ class FeatureModel(nn.Module):
         shapes |= {LABELS: config.target.shape} if config.target.objective == "regression" else {}
         self.scaled = {name: Scaling(shape) for name, shape in shapes.items() if config.standardize}
         self.scaling = nn.ModuleDict({f"of_{name}": scaling for name, scaling in self.scaled.items()})
+        self.one_hot = nn.ModuleDict({f"of_{name}": OneHot(it) for name, it in config.inputs.items() if it.is_widened})
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         """An exported model, in float32 and ready to evaluate. A network of your own is imported by its name."""
         path = Path(folder).expanduser()
         path = path / "model" if (path / "model" / CONFIG).is_file() else path
-        model = cls(read_model_config(path))
+        config = read_model_config(path)
+        config.check_room(LOADING_BYTES)
+        model = cls(config)
         model.load_weights(path)
         return model.eval()
 
@@ -119,6 +133,10 @@ class FeatureModel(nn.Module):
                 f"{folder / WEIGHTS} does not fit {self.config.model}. Has its code changed? {fault}"
             ) from error
 
+    def encode(self, rows: Iterable[Sequence[Any]], name: str | None = None) -> Tensor:
+        """Rows of numbers and categories' texts, in the order of training's columns, as the model takes them."""
+        return self.config.inputs[name or next(iter(self.config.inputs))].encode(rows)
+
     def forward(self, *single: Tensor, **named: Tensor) -> Tensor:
         inputs = dict(zip(self.config.inputs, single, strict=False)) | named
         ready = {name: self._prepare(name, inputs[name]) for name in self.config.inputs}
@@ -131,7 +149,9 @@ class FeatureModel(nn.Module):
     def _prepare(self, name: str, values: Tensor) -> Tensor:
         if self.config.inputs[name].is_integer:
             return values.long()
-        return (self.scaled[name](values) if name in self.scaled else values).to(self.dtype)
+        numbers = self.scaled[name](values) if name in self.scaled else values
+        ready: Tensor = self.one_hot[f"of_{name}"](values, numbers) if f"of_{name}" in self.one_hot else numbers
+        return ready.to(self.dtype)
 
     def _as_expected(self, outputs: object, rows: int) -> Tensor:
         """Axes of length 1 do not matter, a mask may have any size, and one logit serves for two classes."""

@@ -1,17 +1,11 @@
 """Runs an exported feature model over new rows, a batch at a time."""
 
-import csv
 import logging
 import math
-import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from functools import partial
-from itertools import chain
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -19,16 +13,14 @@ from torch import Tensor
 from shardtune.configs.errors import UserError
 from shardtune.configs.features import PredictSettings
 from shardtune.data.features.arrays import Source
+from shardtune.data.features.categories import Recoding
 from shardtune.data.features.conversion import Conversion
 from shardtune.data.features.shards import FEATURES, ShardSet, differing_columns, holds_shards
 from shardtune.data.features.sources import file_of, named_paths, open_for_predicting
-from shardtune.data.features.survey import Target
 from shardtune.data.features.table import Table
 from shardtune.data.io.progress import progress
-from shardtune.data.storage.atomic import replacing
-from shardtune.data.storage.rows import Rows
-from shardtune.data.storage.stored_array import write_npy_header
 from shardtune.trainers.features.model import FeatureModel, ModelConfig
+from shardtune.trainers.features.predictions import write_array, write_table
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +40,10 @@ def write_predictions(settings: PredictSettings) -> int:
     sources = _open(settings, config)
     rows, keys = len(next(iter(sources.values()))), next((it.keys for it in sources.values() if it.keys), None)
     outputs = _outputs(model, sources, settings)
-    with _output_file(settings.output, as_array) as file:
-        if as_array:
-            _write_array(file, rows, (_as_array(each, target, settings.probabilities) for each in outputs))
-        else:
-            _write_table(file, outputs, target, keys, settings.probabilities)
-    if as_array and keys and settings.output:
-        with _output_file(settings.output.with_suffix(".keys.txt"), is_binary=False) as file:
-            file.writelines(f"{key}\n" for key in keys)
+    if settings.output and as_array:
+        write_array(settings.output, outputs, rows, target, keys, settings.probabilities)
+    else:
+        write_table(outputs, target, keys, settings)
     return rows
 
 
@@ -67,7 +55,7 @@ def _open(settings: PredictSettings, config: ModelConfig) -> dict[str, Source]:
         shards = ShardSet.open(paths[FEATURES])
         if shards.manifest and shards.manifest.shuffled:
             log.warning("%s is shuffled, so the predictions are not in the order of its source.", shards.folder)
-        sources = {name: _of_shards(shards, rows) for name, rows in shards.inputs.items()}
+        sources = {name: _of_shards(shards, name) for name in shards.inputs}
         _check_names(sources, config)
         for name, wanted in config.inputs.items():
             if pair := differing_columns(wanted.columns, shards.columns(name)):
@@ -76,13 +64,17 @@ def _open(settings: PredictSettings, config: ModelConfig) -> dict[str, Source]:
         paths = dict.fromkeys(config.inputs, paths[FEATURES]) if [*paths] == [FEATURES] * len(config.inputs) else paths
         _check_names(paths, config)
         # What training left out is left out here, but a file of new rows need not have those columns.
-        key = {"key_column": settings.key_column or config.key_column} if len(paths) > 1 else {}
-        sources = open_for_predicting(paths, settings.model_copy(update=key), partial(_columns, config))
+        reading = {"key_column": settings.key_column or config.key_column} if len(paths) > 1 else {}
+        settings = settings.model_copy(update={"missing_values": settings.missing_values or config.missing_values})
+        known = {name: each.categories for name, each in config.inputs.items()}
+        sources = open_for_predicting(paths, settings.model_copy(update=reading), known, partial(_columns, config))
     for name, source in sources.items():
         if source.shape[1:] != (expected := config.inputs[name].shape):
             raise UserError(
                 f"The rows of {source.origin} have the shape {source.shape[1:]}, but the model takes {expected}."
             )
+        if recode := Recoding.of(source.categories, config.inputs[name].categories, source.origin):
+            sources[name] = source.mapped(recode, source.dtype)
     return sources
 
 
@@ -93,11 +85,13 @@ def _check_names(given: Iterable[str], config: ModelConfig) -> None:
         )
 
 
-def _of_shards(shards: ShardSet, rows: Rows) -> Source:
+def _of_shards(shards: ShardSet, name: str) -> Source:
+    rows = shards.arrays[name]
+
     def chunks(size: int) -> Iterator[NDArray[Any]]:
         return (rows.read(start, start + size).copy() for start in range(0, len(rows), size))
 
-    return Source(str(shards.folder), rows.dtype, rows.shape, chunks)
+    return Source(str(shards.folder), rows.dtype, rows.shape, chunks, categories=shards.categories(name))
 
 
 def _columns(config: ModelConfig, name: str, table: Table) -> list[int]:
@@ -142,45 +136,3 @@ def _outputs(model: FeatureModel, sources: dict[str, Source], settings: PredictS
             bar.update(len(outputs))
     for note in filter(None, (conversion.note() for conversion in conversions.values())):
         log.warning(note)
-
-
-def _as_array(outputs: Tensor, target: Target, probabilities: bool = False) -> NDArray[Any]:
-    """Classes come as the labels that were trained on, text too."""
-    if target.objective == "regression" or probabilities:
-        return (outputs.softmax(1) if probabilities else outputs).numpy()
-    labels = np.array(target.values if target.classes == list(map(str, target.values)) else target.classes)
-    if target.objective == "mask":
-        labels = labels.astype(np.result_type(*map(np.min_scalar_type, labels[[0, -1]])))
-    return np.asarray(labels[outputs.argmax(1).numpy()])
-
-
-def _write_array(file: IO[bytes], rows: int, parts: Iterator[NDArray[Any]]) -> None:
-    first = next(parts)
-    write_npy_header(file, first.dtype, (rows, *first.shape[1:]))
-    for part in chain([first], parts):
-        file.write(part.tobytes())
-
-
-def _write_table(
-    file: IO[str], outputs: Iterator[Tensor], target: Target, keys: list[str] | None, probabilities: bool
-) -> None:
-    width, done = math.prod(target.shape), 0
-    names = ["prediction"] if width == 1 else [f"prediction_{index}" for index in range(width)]
-    writer = csv.writer(file, lineterminator="\n")
-    for part in outputs:
-        if not done:
-            writer.writerow(["key"] * bool(keys) + names + [f"p_{name}" for name in target.classes if probabilities])
-        blocks = [np.array(keys[done : done + len(part)])] if keys else []
-        blocks += [_as_array(part, target), *([_as_array(part, target, True)] if probabilities else [])]
-        writer.writerows(np.hstack([block.reshape(len(part), -1).astype(str) for block in blocks]).tolist())
-        done += len(part)
-
-
-@contextmanager
-def _output_file(path: Path | None, is_binary: bool) -> Iterator[IO[Any]]:
-    """The file appears only when it is whole."""
-    if path is None:
-        yield sys.stdout
-        return
-    with replacing(path) as draft, draft.open("wb") if is_binary else draft.open("w", encoding="utf-8") as file:
-        yield file

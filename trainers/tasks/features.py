@@ -13,22 +13,27 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError, first_line, in_units, listed
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.examples import Layout
+from shardtune.data.features.categories import Recoding, described
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.preparation import group_names, prepare_features
-from shardtune.data.features.shards import differing_columns, holds_shards
+from shardtune.data.features.shards import ShardSet, differing_columns, holds_shards
+from shardtune.data.features.spelling import missing_texts, places_among
 from shardtune.trainers.distributed.weights import count_parameters
 from shardtune.trainers.estimate.memory import Footprint
-from shardtune.trainers.features.model import CONFIG, Input, ModelConfig, is_feature_model, read_model_config
+from shardtune.trainers.features.inputs import Input
+from shardtune.trainers.features.model import CONFIG, LOADING_BYTES, ModelConfig, is_feature_model, read_model_config
 from shardtune.trainers.features.networks import BUILT_IN, Transformer, import_function, names_a_network
 from shardtune.trainers.features.scoring import Anchored, Scored, scores
 from shardtune.trainers.tasks.base import DataSummary, Task
 
 log = logging.getLogger(__name__)
 
-_READING = {"label_column", "key_column", "ignore_columns", "fill"}
+_READING = {"label_column", "key_column", "ignore_columns", "missing_values", "fill"}
 _ARCHITECTURE = ("hidden_size", "num_layers", "num_heads", "standardize")
+_TRAINING_BYTES = 16
+"""For each weight: itself, its gradient and Adam's two moments."""
 
 
 class FeaturesTask(Task):
@@ -41,7 +46,8 @@ class FeaturesTask(Task):
         augment = import_function(settings.augment, "--augment") if settings.augment else None
         self.earlier = None if names_a_network(settings.model) else read_model_config(Path(settings.model))
         """The config of the exported model that training starts from."""
-        self.data = data = prepare_features(settings, standardize=settings.standardize and not self.earlier)
+        known = next(iter(self.earlier.inputs.values())).categories if self.earlier else None
+        self.data = data = prepare_features(settings, settings.standardize and not self.earlier, known)
         selection, shuffle = data.resampled or data.train.split, (settings.shuffle_window, settings.seed)
         self.train = FeatureExamples(data.train.shards.arrays, selection, *shuffle, augment)
         self.val = FeatureExamples(data.val.shards.arrays, data.val.split, relabel=data.relabel) if data.val else None
@@ -50,6 +56,9 @@ class FeaturesTask(Task):
         sets = " ".join(part.shards.fingerprint for part in (data.train, data.val) if part)
         self.fingerprint = hashlib.sha256(sets.encode()).hexdigest()[:16]
         self.config = self._model_config()
+        self._recode()
+        trains_on_host = not torch.cuda.is_available() and not isinstance(settings, EvalSettings)
+        self.config.check_room(_TRAINING_BYTES if trains_on_host else LOADING_BYTES)
         if settings.activation_checkpointing and self.config.model != "transformer":
             log.warning("--activation_checkpointing has no effect on %s.", self.config.model)
         self.footprint = self._try_out(Scored(Anchored(self.config)))
@@ -90,7 +99,12 @@ class FeaturesTask(Task):
                         f"{network} cannot take. Replace them with `shardtune shard --fill NUMBER`."
                     )
         inputs = {
-            name: Input(shape=rows.shape[1:], is_integer=name in settings.integer_inputs, columns=shards.columns(name))
+            name: Input(
+                shape=rows.shape[1:],
+                is_integer=name in settings.integer_inputs,
+                columns=shards.columns(name),
+                categories=shards.categories(name),
+            )
             for name, rows in shards.inputs.items()
         }
         fields = settings.model_dump(include={*_ARCHITECTURE, "dropout"})
@@ -102,18 +116,33 @@ class FeaturesTask(Task):
     def _matched(self, config: ModelConfig, earlier: ModelConfig) -> ModelConfig:
         """The data may have only some of the earlier model's classes, and so number them otherwise."""
         known, found = earlier.target, config.target
-        if set(found.classes) <= set(known.classes) and found.shape == known.shape:
+        places = places_among(known.classes, found.classes)
+        if len(places) == len(found.classes) and found.shape == known.shape:
             config = config.model_copy(update={"target": known})
         if earlier.form() != config.form():
             raise UserError(f"{self.settings.model} takes {earlier.form()}, but this data has {config.form()}.")
         for name, each in earlier.inputs.items():
             if pair := differing_columns(each.columns, config.inputs[name].columns):
                 raise UserError(f"--data has the column {pair[1]} where --model takes {pair[0]}. Give it that order.")
+            config.inputs[name].categories = each.categories
         if self.data.train.shards.classes:  # text labels are stored as their places among the data's own classes
-            numbers = np.array([known.values[known.classes.index(name)] for name in found.classes])
+            numbers = np.array([known.values[places[name]] for name in found.classes])
             for examples in filter(None, (self.train, self.val)):
                 examples.relabel = numbers if examples.relabel is None else numbers[examples.relabel]
         return config
+
+    def _recode(self) -> None:
+        """Each set of shards numbers its own categories, and the model those that it was first trained on."""
+        train, val = self.data.train.shards, self.data.val.shards if self.data.val else None
+        self.train.recodings = self._recodings(train, "--data")
+        if self.val and val:
+            self.val.recodings = self.train.recodings if val is train else self._recodings(val, "--val_data")
+
+    def _recodings(self, shards: ShardSet, flag: str) -> dict[str, Recoding]:
+        inputs = self.config.inputs.items()
+        return {
+            name: it for name, each in inputs if (it := Recoding.of(shards.categories(name), each.categories, flag))
+        }
 
     def summary(self, layout: Layout) -> DataSummary:
         shards, target, resampled = self.data.train.shards, self.data.target, self.data.resampled
@@ -128,11 +157,20 @@ class FeaturesTask(Task):
             f"Objective: {target.objective}{classes}"
             f"{'' if self.settings.objective else '; told from the labels, and --objective changes it'}",
         ]
+        categories = [each for inputs in self.config.inputs.values() for each in inputs.categories]
+        if categories:
+            lines.append(f"Categorical: {described(categories)}")
+        sets = {part.shards.folder: part.shards.manifest for part in (self.data.train, self.data.val) if part}
+        if unlabeled := sum(manifest.unlabeled_rows for manifest in sets.values() if manifest):
+            lines.append(f"Rows dropped for a missing label: {unlabeled:,}")
         if resampled:
             changes = zip(resampled.changed, resampled.before, resampled.after, strict=True)
             changed = ", ".join(f"{group_names(target)[at]} {before:,} -> {after:,}" for at, before, after in changes)
             lines.append(f"Class sampling: {changed or 'no change'}; {len(self.train):,} rows an epoch")
-        facts = {"shards": count, "data_bytes": size, "objective": target.objective, "classes": target.classes}
+        facts: dict[str, Any] = {"shards": count, "data_bytes": size}
+        facts |= target.model_dump(include={"objective", "classes"})
+        facts["categories"] = {str(each): each.values for each in categories}
+        facts["dropped"] = {"missing_label": unlabeled} if unlabeled else {}
         return DataSummary(facts, lines)
 
     def load_model(self, dtype: torch.dtype) -> nn.Module:
@@ -166,7 +204,6 @@ class FeaturesTask(Task):
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         [batch, *_] = self.train.rank_batches(1, range(min(2, len(self.train))), Layout(batch_size=2)).micro_batches
         tensors = {name: torch.as_tensor(array, device=device) for name, array in batch.items()}
-        scored.to(device).model.eval()
         saved: dict[int, int] = {}
 
         def note(tensor: Tensor) -> Tensor:
@@ -174,6 +211,7 @@ class FeaturesTask(Task):
             return tensor
 
         try:
+            scored.to(device).model.eval()
             with (
                 FlopCounterMode(display=False) as counter,
                 torch.autograd.graph.saved_tensors_hooks(note, lambda it: it),
@@ -212,5 +250,7 @@ def _as_trained(settings: TrainSettings) -> dict[str, Any]:
     for name, value in fixed.items():
         if (asked := settings.given().get(name, value)) != value:
             raise UserError(f"{settings.model} was made with --{name} {value}, not {asked}. Leave the flag out.")
-    reading = config.model_dump(include=set() if settings.labels else _READING - {"fill"})  # only `shard` fills
+    reading = config.model_dump(include={"missing_values"} if settings.labels else _READING - {"fill"})  # `shard` fills
+    if not config.missing_values and missing_texts([]).intersection(config.target.classes):
+        reading["missing_values"] = [""]  # a model of format 1 may have the class NA
     return fixed | reading

@@ -64,8 +64,10 @@ def edit_manifest(folder, **changes):
         (lambda at: np.save(at / "features_shard_001.npy", np.zeros((10, 7))), r"001.npy have the shape \(7,\)"),
         (lambda at: np.save(at / "features_shard_003.npy", np.zeros((10, 2))), "003.npy is not part of the set"),
         (lambda at: np.save(at / "features_shard_1.npy", np.zeros((10, 2))), "two sets are mixed"),
-        (lambda at: edit_manifest(at, format_version=2), "Upgrade shardtune"),
+        (lambda at: edit_manifest(at, format_version=99), "Upgrade shardtune"),
         (lambda at: edit_manifest(at, rows="many"), "manifest.json is damaged"),
+        (lambda at: edit_manifest(at, samples_per_shard=0), "manifest.json is damaged"),
+        (lambda at: edit_manifest(at, rows=10**15), "features_shard_003.npy is missing"),
         (lambda at: edit_manifest(at, rows=24), "hold 25 rows, but manifest.json says 24"),
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -64,7 +65,8 @@ def test_a_csv_as_people_save_it_gives_the_clean_files_rows(shard, text, column,
     [
         ("3 -1 3.0", [3, -1, 3], np.int32),
         ("0.5 2 3", [0.5, 2, 3], np.float32),
-        ("None NA 猫", ["None", "NA", "猫"], np.int32),
+        ("None Na 猫", ["None", "Na", "猫"], np.int32),
+        ("+ - +", ["+", "-", "+"], np.int32),
         ("1 2 3+", ["1", "2", "3+"], np.int32),
         ("TRUE FALSE TRUE", ["TRUE", "FALSE", "TRUE"], np.int32),
     ],
@@ -84,6 +86,136 @@ def test_columns_can_be_ignored_several_can_be_labels_and_gaps_are_nan(shard):
 def test_labels_that_are_spelled_nearly_alike_are_warned_of(shardtune):
     printed = shardtune("shard", features=csv(TABLE + "1,1,Cat.\n"), label_column="kind", output_dir="out")
     assert printed.status == 0 and "the labels 'Cat.' and 'cat'" in printed.err
+
+
+@pytest.mark.parametrize("twin", ["cafe\u0301", "\uff43af\xe9", "caf\u200b\xe9", "\ufeffcaf\xe9", "caf\xe9\ufe0f"])
+def test_labels_that_look_alike_are_warned_of_with_their_code_points(shardtune, twin):
+    np.savez("set.npz", x=ROWS, y=["caf\xe9", twin, "tea"])
+    table = csv(f"x,y\n1,caf\xe9\n2,{twin}\n3,tea\n")
+    for flags in ({"features": "set.npz"}, {"features": table, "label_column": "y"}):
+        printed = shardtune("shard", **flags, output_dir="out", overwrite=True)
+        assert printed.status == 0 and ascii(twin) in printed.err and r"'caf\xe9'" in printed.err
+
+
+@pytest.mark.parametrize("missing", ["NA", "n/a", "NaN", "NULL", "#N/A", "?", "\uff2e\uff21", ""])
+@pytest.mark.parametrize("labels", [["cat", "dog"], [3, 4], [0.5, 2]])
+def test_a_missing_label_is_refused_or_dropped_and_counted(shard, refusal, missing, labels):
+    flags = {"features": csv(f"x,y\n1,{labels[0]}\n2,{missing}\n3,{labels[1]}\n"), "label_column": "y"}
+    assert "line 3: the label is missing" in refusal(**flags)
+    assert shard(**flags, skip_unlabeled=True) == {"features": [[1], [3]], "labels": labels}
+    assert json.loads(Path("out/manifest.json").read_text())["unlabeled_rows"] == 1
+    assert (stored("out", "labels").dtype.kind == "f") == (0.5 in labels)
+
+
+def test_what_is_missing_can_be_said(shard, refusal):
+    flags = {"features": csv("x,y\n1,NA\n-999,EU\n3,None\n"), "label_column": "y"}
+    assert "If NA is a class, give --missing_values ''" in refusal(**flags)
+    assert shard(**flags, missing_values="")["labels"] == ["NA", "EU", "None"]
+    arrays = shard(**flags, missing_values=["None", "-999"], skip_unlabeled=True, fill=0)
+    assert arrays == {"features": [[1], [0]], "labels": ["NA", "EU"]}
+
+
+def test_unlabeled_rows_leave_arrays_and_joined_inputs_too(shard, refusal, monkeypatch):
+    monkeypatch.setattr("shardtune.data.features.scatter.CHUNK_BYTES", 150)
+    np.savez("set.npz", x=np.arange(7), y=["b", "NA", "nan", "a", "b", "NA", "c"])
+    assert "set.npz:y, row 1 (counting from 0): the label is missing" in refusal(features="set.npz")
+    assert shard(features="set.npz", skip_unlabeled=True) == {"features": [0, 3, 4, 6], "labels": [*"babc"]}
+    flags = {"features": samples("rows", "123", ()), "labels": csv("id,a,b\n3,5,6\n1,7,NA\n2,8,9\n")}
+    assert shard(**flags, key_column="id", skip_unlabeled=True) == {"features": [3, 2], "labels": [[5, 6], [8, 9]]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id,label\n1,5\n2,6\n3,5\n",
+        "Survived,PassengerId\n5,892\n6,893\n5,894\n",
+        "sample,target\n10,5\n20,6\n30,5\n",
+        "picture,score\na.png,5\nb.png,6\nc.png,5\n",
+        "0,5\n1,6\n2,5\n",
+    ],
+)
+def test_ids_beside_the_labels_are_no_target(shard, text):
+    np.save("x.npy", ROWS)
+    assert shard(features="x.npy", labels=csv(text))["labels"] == [5, 6, 5]
+
+
+def test_ids_join_the_labels_to_a_table_and_are_never_put_out_of_order(shard, refusal):
+    labels = csv("id,label\n2,two\n3,three\n1,one\n", "y.csv")
+    arrays = shard(features=csv("x,ID\n10,1\n20,2\n30,3\n"), labels=labels)
+    assert arrays == {"features": [[10], [20], [30]], "labels": ["one", "two", "three"]}
+    np.save("x.npy", ROWS)
+    assert "Sort the file" in refusal(features="x.npy", labels=labels)
+    assert shard(features="x.npy", labels=labels, ignore_columns="id")["labels"] == ["two", "three", "one"]
+    assert shard(features="x.npy", labels=csv("valid,paid\n1,4\n2,5\n3,6\n"))["labels"] == [[1, 4], [2, 5], [3, 6]]
+
+
+def column(cells, name="c"):
+    text = f"x,{name},y\n" + "".join(f"1,{cell},{row % 2}\n" for row, cell in enumerate(cells))
+    return {"features": csv(text), "label_column": "y"}
+
+
+@pytest.mark.parametrize(
+    ("cells", "flags", "values", "codes"),
+    [
+        (["long", "short"], {}, ["long", "short"], [1, 2]),
+        (["b", "NA", "", "None", " b"], {}, ["None", "b"], [2, 0, 0, 1, 2]),
+        (["cafe\u0301", "caf\xe9\u200b"], {}, ["caf\xe9"], [1, 1]),
+        ([""] * 250 + ["a"], {}, ["a"], [0] * 250 + [1]),
+        (["02134", "2134"], {"categorical_columns": "c"}, ["02134", "2134"], [1, 2]),
+    ],
+)
+def test_a_text_column_is_stored_as_the_numbers_of_its_categories(shard, cells, flags, values, codes):
+    assert shard(**column(cells), **flags)["features"] == [[1, code] for code in codes]
+    facts = json.loads(Path("out/manifest.json").read_text())["arrays"]["features"]
+    assert facts["categories"] == [{"column": 1, "name": "c", "values": values}]
+
+
+@pytest.mark.parametrize(
+    ("cells", "name", "message"),
+    [
+        ([f"p{n}" for n in range(8)], "c", "ids or free text"),
+        ([f"p{n % 30}" for n in range(50)], "c", "ids or free text"),
+        (["a", "b"], "user_id", "ids or free text"),
+        (["It was a very good dog.", "This cat did not like me."], "c", "ids or free text"),
+        ([f"{n % 12} kg" for n in range(99)], "c", "numbers with units"),
+        (["1", "O"], "c", "line 3, column c: 'O' is not a number"),
+        (["0", "1"] * 150 + ["l"], "c", "line 302, column c: 'l' is not a number"),
+        (["1.5", "2.5"] + ["#DIV/0!"] * 5, "c", "line 4, column c"),
+    ],
+)
+def test_text_that_is_not_categories_is_refused(refusal, cells, name, message):
+    said = refusal(**column(cells, name))
+    assert message in said and f"--ignore_columns {name}" in said and f"--categorical_columns {name}" in said
+
+
+def test_limits_are_named(refusal):
+    assert "over 10,000 categories" in refusal(**column(range(10_001)), categorical_columns="c")
+    assert "200,001 columns, and the limit is 200,000" in refusal(features=csv("1," * 200_000 + "1\n"), label_column=0)
+    np.savez("long.npz", x=np.zeros(100_001), y=np.zeros(100_001))
+    assert "100,000 shards, which is the limit. Raise it to 2" in refusal(features="long.npz", samples_per_shard=1)
+
+
+@pytest.mark.parametrize(
+    ("descr", "shape"),
+    [
+        ("'<f4'", (-1, 2)),
+        ("'<f4'", (-2, -2)),
+        ("'<f4'", (10**14, 2)),
+        ("'<f4'", (0, 10**30)),
+        ("'<U0'", (10**14,)),
+        ("()", (2,)),
+        ("{[]}", (2,)),
+        ("(", (2,)),
+    ],
+)
+def test_an_array_with_an_impossible_header_is_refused(refusal, descr, shape):
+    header = f"{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}\n".encode()
+    Path("x.npy").write_bytes(b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header + bytes(16))
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.write("x.npy")
+    np.save("y.npy", [0, 1])
+    for name in ("x.npy", "x.npz"):
+        assert name in refusal(features=name, labels="y.npy")
 
 
 def test_a_header_of_numbers_needs_saying(shard):

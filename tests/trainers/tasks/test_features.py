@@ -2,26 +2,21 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Layout
 from shardtune.trainers.features.model import FeatureModel
-from shardtune.trainers.resolve import open_task
-from tests.support.features import numbered, shard
+from tests.support.features import export, numbered, shard, task_of
 
 ROWS = np.random.default_rng(0).normal(size=(40, 12))
 CLASSES = np.arange(40) % 3
 PETS = "id,width,height,kind\n" + "".join(f"p{n},{n},{n % 7},{('cat', 'dog', 'eel')[n % 3]}\n" for n in range(30))
 PET_FLAGS = {"data": "pets.csv", "label_column": "kind", "ignore_columns": "id"}
-
-
-def task_of(**flags):
-    return open_task(TrainSettings.parse({"model": "mlp", "hidden_size": 8} | flags))
 
 
 def labels_of(examples):
@@ -106,6 +101,19 @@ def test_class_sampling_goes_by_name(sampling):
     assert np.bincount(labels_of(task.train)).tolist() == [50, 5, 10]
 
 
+def test_class_sampling_that_memory_cannot_hold_is_refused(monkeypatch):
+    monkeypatch.setattr("shardtune.data.features.preparation.free_on_host", lambda: (1 << 20, "of RAM"))
+    with pytest.raises(UserError, match=r"--class_sampling makes 14,000,026 rows an epoch.* 1\.0 MiB of RAM"):
+        task_of(data=shard(ROWS, CLASSES), class_sampling="0=1e6", val_ratio=0)
+
+
+def test_a_full_cache_is_blamed_on_its_own_flag(monkeypatch):
+    Path("pets.csv").write_text(PETS)
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: mock.Mock(free=100))
+    with pytest.raises(UserError, match=r"choose another --cache_dir\.$"):
+        task_of(**PET_FLAGS)
+
+
 def test_masks_are_sampled_by_whether_they_are_empty_and_arrays_train_directly():
     np.save("x.npy", ROWS)
     np.save("y.npy", np.arange(40)[:, None, None] < np.array([[4, 0], [0, 2]]))
@@ -124,6 +132,11 @@ def test_masks_are_sampled_by_whether_they_are_empty_and_arrays_train_directly()
         ((ROWS, CLASSES), {"class_sampling": "7=2"}, "the classes are 0, 1, 2"),
         ((ROWS, CLASSES), {"class_sampling": "rare"}, "CLASS=TIMES"),
         ((ROWS, CLASSES), {"class_sampling": ["0=0", "1=0", "2=0"]}, "leaves no rows"),
+        ((ROWS, CLASSES), {"class_sampling": "0=1e300"}, "up to 1,000,000 times"),
+        ((ROWS, CLASSES), {"hidden_size": 10**20}, "--hidden_size"),
+        ((ROWS, CLASSES), {"num_layers": 10**9}, "--num_layers"),
+        ((ROWS, CLASSES), {"hidden_size": 10**6}, "mlp has 1,000,017,000,003 weights"),
+        ((ROWS, CLASSES), {"model": "transformer", "hidden_size": 8192, "num_layers": 9999}, "Lower them"),
         ((ROWS, CLASSES), {"objective": "mask"}, "Try --objective classes"),
         ((ROWS, ROWS[:, 0]), {"class_sampling": "0=2"}, "for classes and masks"),
         ((ROWS, ROWS[:, 0]), {"objective": "classes"}, "whole numbers"),
@@ -145,17 +158,6 @@ def test_mistakes_are_refused_by_the_plan(shardtune, arrays, flags, message):
 def test_a_network_that_does_not_fit_the_data_is_explained(factory, message):
     with pytest.raises(UserError, match=message):
         task_of(data=shard(ROWS, CLASSES), model=f"tests.support.features:{factory}").load_model(torch.float32)
-
-
-def export(**flags):
-    """An untrained model, written as a run writes it."""
-    task = task_of(standardize=True, **flags)
-    torch.manual_seed(1)
-    module = task.load_model(torch.float32)
-    Path("model").mkdir()
-    task.describe_model(module, Path("model"))
-    task.write_weights(task.settings, module.state_dict(), Path("model"))
-    return lambda rows: module.model.eval()(features=rows).detach()
 
 
 def test_training_goes_on_from_an_exported_model_with_its_scaling():
@@ -211,7 +213,7 @@ def test_predict_refuses_what_does_not_fit_and_leaves_no_half_output(shardtune):
     assert "one of the inputs" in shardtune("predict", model="model", data="gaps.npy", output="gaps.npy").err
 
     config = json.loads(Path("model/config.json").read_text())
-    for change, message in (({"format_version": 2}, "Upgrade"), ({"hidden_size": 9}, "does not fit mlp")):
+    for change, message in (({"format_version": 99}, "Upgrade"), ({"hidden_size": 9}, "does not fit mlp")):
         Path("model/config.json").write_text(json.dumps(config | change))
         with pytest.raises(UserError, match=message):
             FeatureModel.load("model")

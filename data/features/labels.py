@@ -1,0 +1,97 @@
+"""Which columns of a file are labels, and which rows have none."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.features import LabeledTableSettings
+from shardtune.data.features.arrays import Source
+from shardtune.data.features.categories import ID_NAME
+from shardtune.data.features.numerals import is_text
+from shardtune.data.features.shards import LABELS
+from shardtune.data.features.spelling import missing_texts, plain
+from shardtune.data.features.table import Table
+
+log = logging.getLogger(__name__)
+
+LABEL_NAMES = ("labels", "label", "y", "targets", "target", "masks", "mask")
+
+_VALUES_AT_ONCE = 1 << 20
+
+
+def find_ids(table: Table, columns: Sequence[int]) -> int | None:
+    """Among the columns of a file of labels, the one that only says which sample a row is for."""
+    if len(columns) < 2:
+        return None
+    for at in columns:
+        if ID_NAME.fullmatch(table.name(at)):
+            return at
+    cells = table.first_cells(columns[0])
+    if len(set(cells)) < len(cells) or not cells:
+        return None
+    if table.names:
+        is_beside_label = len(columns) == 2 and table.name(columns[1]).lower() in (*LABEL_NAMES, "class", "category")
+        are_numbered = is_beside_label and all(map(str.isdecimal, cells))
+    else:
+        are_numbered = _count_rows(cells)
+    return columns[0] if are_numbered or all(map(is_text, cells)) else None
+
+
+def check_order(labels: Source, ids: str) -> None:
+    """For labels that have ids, beside features that have none."""
+    assert labels.keys
+    if not _count_rows(labels.keys) and _count_rows(sorted(labels.keys, key=lambda key: (len(key), key))):
+        raise UserError(
+            f"The ids in {labels.origin} number its rows in another order, but the features have no ids to join them "
+            f"by. Sort the file by them, or give --ignore_columns {ids} if its rows go with the features as they are."
+        )
+    log.warning("The features have no column %s, so the rows of %s go with them in order.", ids, labels.origin)
+
+
+def _count_rows(cells: Sequence[str]) -> bool:
+    return any(list(cells) == [str(first + row) for row in range(len(cells))] for first in (0, 1))
+
+
+def coded(labels: Source) -> Source:
+    """An array of text as numbers, in the order of the sorted texts."""
+    if labels.dtype.kind not in "US" or len(labels.shape) != 1 or not len(labels):
+        return labels
+    texts = np.unique(np.concatenate([np.unique(chunk) for chunk in labels.chunks(1 << 16)]))
+    return replace(
+        labels.mapped(texts.searchsorted, np.int32),
+        classes=[text.decode(errors="replace") if isinstance(text, bytes) else text for text in texts.tolist()],
+    )
+
+
+def missing_label(place: str, text: str, may_be_class: bool) -> UserError:
+    as_class = f" If {text} is a class, give --missing_values '', or the texts that do mean a missing value."
+    return UserError(
+        f"{place}: the label is missing{f' ({text!r})' * bool(text)}. Mend the row, or leave out all such rows with "
+        f"--skip_unlabeled.{as_class * (may_be_class and bool(plain(text)))}"
+    )
+
+
+def labeled_rows(sources: Mapping[str, Source], settings: LabeledTableSettings) -> dict[str, Source]:
+    """Rows whose label is missing are dropped from all the joined sources, if the settings allow it."""
+    labels, missing = sources[LABELS], missing_texts(settings.missing_values)
+    is_class = np.array([plain(name) not in missing for name in labels.classes or ()], bool)
+    if not is_class.all() or (settings.skip_unlabeled and labels.dtype.kind == "f"):
+        chunks = labels.chunks(max(1, _VALUES_AT_ONCE // labels.row_bytes))
+        kept = np.concatenate(
+            [is_class[it] if labels.classes else ~np.isnan(it).reshape(len(it), -1).any(1) for it in chunks]
+        )
+        if labels.classes and not settings.skip_unlabeled:
+            code = int(is_class.argmin())
+            row = int(np.argmax(np.concatenate(list(labels.chunks(_VALUES_AT_ONCE))) == code))
+            raise missing_label(f"{labels.origin}, row {row} (counting from 0)", labels.classes[code], True)
+        if not kept.any():
+            raise UserError(f"All the labels in {labels.origin} are missing. Is --label_column right?")
+        sources = {name: source.only(kept) for name, source in sources.items()}
+        labels = replace(sources[LABELS], unlabeled=int((~kept).sum()))
+    if labels.classes and not is_class.all():
+        classes = [name for name, is_kept in zip(labels.classes, is_class, strict=True) if is_kept]
+        labels = replace(labels.mapped((is_class.cumsum() - 1).take, np.int32), classes=classes)
+    return {**sources, LABELS: labels.mapped(np.asarray, np.int64) if labels.is_whole else labels}
