@@ -2,10 +2,10 @@
 
 from pydantic import Field
 
-from shardtune.configs.base import Settings
+from shardtune.configs.hub import RevisionSettings
 
 
-class ChatSettings(Settings):
+class ChatSettings(RevisionSettings):
     """Chat"""
 
     model: str = Field(description="A model or an adapter: its folder, its run's folder, or a hub name.")

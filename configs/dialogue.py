@@ -50,7 +50,6 @@ class SampleSettings(Settings):
         "continuation", description="One sample per item, or also one for each earlier reply of the target."
     )
     columns: list[str] = Field([], description="Your names for the fields, as in: prompt=question completion=answer.")
-    skip_bad_records: bool = Field(False, description="Count the records that cannot be read, and go on.")
     target_speaker: str | None = Field(None, description="Whom the model learns to be, in items that do not say.")
     prompt_style: str = Field(
         "chat", description="chat (turns as messages), simple (labelled sections in one message) or a Jinja file."

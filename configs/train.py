@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, Field, PlainSerializer, field_validator, model_validator
 
-from shardtune.configs.base import BoolOrAuto, FullPath, Paths, Settings, Words, as_listed
+from shardtune.configs.base import BoolOrAuto, FullPath, Settings, Words, as_listed
 from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
+from shardtune.configs.hub import DataPaths, HubValidationSettings, RevisionSettings
+from shardtune.configs.records import RecordSettings
 from shardtune.configs.tokens import TokenizerName, TokenSettings
 from shardtune.configs.words import with_words_as_listed
 
@@ -33,7 +35,7 @@ Steps = Annotated[Amount, AfterValidator(_whole_or_share)]
 """Whole steps, or below 1 a share of the run."""
 
 
-class ModelSettings(Settings):
+class ModelSettings(RevisionSettings):
     """Model"""
 
     model: str = Field(
@@ -51,6 +53,9 @@ class ModelSettings(Settings):
         0.0, ge=0, description="The weight of the loss that spreads tokens evenly over experts; 0 for none."
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
+    hub_commits: dict[str, str] = Field(
+        default_factory=dict, description="For config files: hub names -> commits. A run writes those that it took."
+    )
 
     @field_validator("model")
     @classmethod
@@ -80,11 +85,13 @@ class LoraSettings(Settings):
     merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
 
 
-class DataSettings(Settings):
+class DataSettings(HubValidationSettings):
     """Data"""
 
-    data: Paths = Field([], description="The files, folders or patterns to train on.")
-    val_data: Paths = Field([], description="Files to validate on, in place of a part of --data.")
+    data: DataPaths = Field(
+        [], description="Files, folders or patterns to train on, also as hf://datasets/...; or hf:NAME, a data set."
+    )
+    val_data: DataPaths = Field([], description="Files to validate on, in place of a part of --data.")
     val_ratio: float = Field(0.1, ge=0, lt=1, description="The share of --data held out for validation; 0 for none.")
     task: Literal["dialogue", "tokens", "features"] | None = Field(
         None, description="The kind of data. Default: told from the files."
@@ -217,11 +224,11 @@ class LanguageModelSettings(LoraSettings, ModelSettings):
     """What loading and exporting a language model take."""
 
 
-class DialogueDataSettings(PackingSettings, SampleSettings, CacheSettings, DataSettings):
+class DialogueDataSettings(PackingSettings, SampleSettings, RecordSettings, CacheSettings, DataSettings):
     """What preparing dialogues takes."""
 
 
-class TokenDataSettings(TokenSettings, CacheSettings, DataSettings):
+class TokenDataSettings(TokenSettings, RecordSettings, CacheSettings, DataSettings):
     """What opening token shards or raw text takes."""
 
 
@@ -297,7 +304,7 @@ class PreviewSettings(TrainSettings):
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print a line of JSON per sample.")
 
 
-class ExportSettings(Settings):
+class ExportSettings(RevisionSettings):
     """Export"""
 
     checkpoint: FullPath | None = Field(

@@ -9,7 +9,9 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
+from shardtune.configs.hub import at_revision, name_and_revision
 from shardtune.configs.train import ExportSettings, ModelSettings, TrainSettings
+from shardtune.data.hub.models import pinned
 from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.partitions import Partitions
@@ -19,17 +21,6 @@ from shardtune.trainers.lm.export import merge_adapter, write_dequantised
 from shardtune.trainers.tasks import TASKS
 
 log = logging.getLogger(__name__)
-
-_OF_AN_ADAPTER = (
-    "adapter_*",
-    "*token*",
-    "*config.json",
-    "*.jinja",
-    "vocab.json",
-    "merges.txt",
-    "tekken.json",
-    "prompting.json",
-)
 
 
 def write_model(
@@ -51,16 +42,17 @@ def export(asked: ExportSettings) -> str:
         raise UserError(f"{asked.output_dir} is not empty. Name a new folder as --output_dir.")
     if asked.checkpoint and not adapter_folder.base_of(asked.checkpoint):
         return _export_checkpoint(Checkpoint.named_by(asked.checkpoint), asked)
-    if not (model := str(asked.checkpoint or asked.model or "")):
+    if not asked.checkpoint and not asked.model:
         raise UserError("--checkpoint is required.")
+    model = str(asked.checkpoint or adapter_folder.fetched(_located(str(asked.model), asked.revision)))
     with replacing(asked.output_dir, as_folder=True) as draft:
         if not adapter_folder.base_of(model):
             write_dequantised(model, asked.trust_remote_code, draft)
             return "The model in bf16"
-        for file in (file for pattern in _OF_AN_ADAPTER for file in Path(model).glob(pattern)):
+        for file in (file for pattern in adapter_folder.FILES for file in Path(model).glob(pattern)):
             shutil.copyfile(file, draft / file.name)
-        if asked.checkpoint and asked.model:
-            adapter_folder.set_base(draft, _located(asked.model))
+        if asked.checkpoint:
+            _move_base(draft, asked)
         if asked.merge_lora is not False:
             merge_adapter(draft, asked.trust_remote_code)
     return "The adapter" if asked.merge_lora is False else "The merged model"
@@ -73,8 +65,8 @@ def _export_checkpoint(checkpoint: Checkpoint, asked: ExportSettings) -> str:
 
     def describe(draft: Path) -> None:
         shutil.copytree(checkpoint.folder / DESCRIPTION, draft, dirs_exist_ok=True)
-        if base := adapter_folder.base_of(draft):
-            adapter_folder.set_base(draft, _located(asked.model or base))
+        if adapter_folder.base_of(draft):
+            _move_base(draft, asked)
 
     write_model(settings, describe, Partitions(checkpoint.folder).state_dict(), progress.step, asked.output_dir)
     if progress.best_step not in (None, progress.step):
@@ -82,5 +74,16 @@ def _export_checkpoint(checkpoint: Checkpoint, asked: ExportSettings) -> str:
     return f"The model of step {progress.step}"
 
 
-def _located(model: str) -> str:
-    return ModelSettings.parse({"model": model}).model
+def _move_base(adapter: Path, asked: ExportSettings) -> None:
+    """To --model and --revision. The hub name that it has already keeps its commit."""
+    name, commit = name_and_revision(str(adapter_folder.base_of(adapter)))
+    if asked.revision or asked.model not in (None, name):
+        adapter_folder.set_base(adapter, _located(asked.model or name, asked.revision))
+    else:
+        adapter_folder.set_base(adapter, at_revision(name, commit))
+
+
+def _located(model: str, revision: str | None) -> str:
+    """A folder in full, or a hub name at a commit."""
+    model = ModelSettings.parse({"model": model}).model
+    return model if Path(model).is_dir() else pinned(at_revision(model, revision), {})

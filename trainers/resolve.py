@@ -7,22 +7,25 @@ which must agree. What is still open after that follows from the device and from
 import hashlib
 import logging
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
 from shardtune.configs.demo import DEMO
 from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError, shortened
+from shardtune.configs.hub import HubData
 from shardtune.configs.train import LENGTH, EvalSettings, TrainSettings
 from shardtune.configs.words import PRESETS
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
+from shardtune.data.hub.download import local_data
+from shardtune.data.hub.models import model_file
 from shardtune.data.io.files import expand
 from shardtune.data.storage.atomic import writing
 from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
 from shardtune.trainers.distributed.zero_check import check_engine_config
 from shardtune.trainers.estimate.estimate import Estimate
+from shardtune.trainers.lm.loading import at_commits
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.tasks import TASKS
 from shardtune.trainers.tasks.base import Task
@@ -31,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _CURVE = ("min_lr", "warmup_start_lr", "warmup_shape")
 """Early releases did not take these from a DeepSpeed file, so a run that goes on keeps its own."""
+_NAMES = {"model", "tokenizer", "data", "val_data"}
+"""A task is handed these as local files and at commits. The run stores them as they were asked for."""
 
 
 def resolve(
@@ -40,7 +45,8 @@ def resolve(
 
     A run that goes on from `earlier` keeps its precision, total batch and warm-up, whatever its ranks and length now.
     """
-    settings = _before_data(_going_on(asked, earlier) if earlier else asked, device, earlier)
+    asked = _or_demo(_going_on(asked, earlier) if earlier else asked)
+    settings = _before_data(asked, device, earlier)
     if earlier:
         kept = earlier.model_dump(include={"total_batch_size", "warmup_steps"})
         settings = settings.with_values(gradient_accumulation_steps=None).with_defaults(**kept)
@@ -58,18 +64,18 @@ def resolve(
     if settings.auto_batch_size:
         most = -(-batching.examples_per_step // world_size)
         found["batch_size"] = Estimate(settings, task.footprint, device, world_size).largest_batch_size(most)
-    return settings.with_values(**found, auto_batch_size=False), task
+    return settings.with_values(**found, **asked.model_dump(include=_NAMES), auto_batch_size=False), task
 
 
 def open_task(asked: TrainSettings) -> Task:
     """The task alone, for looking at its data, which needs no batches."""
-    settings = _before_data(asked, device_at_hand())
+    settings = _before_data(_or_demo(asked), device_at_hand())
     return TASKS[str(settings.task)](settings)
 
 
 def resolve_without_data(asked: TrainSettings, device: Device) -> TrainSettings:
     """Enough settings for a language model's memory, which its config alone decides."""
-    return _for_task("tokens" if asked.task == "tokens" else "dialogue", asked, device)
+    return _for_task("tokens" if asked.task == "tokens" else "dialogue", _at_hand(asked), device)
 
 
 def adopt_zero_config(settings: TrainSettings, earlier: TrainSettings | None = None) -> TrainSettings:
@@ -103,21 +109,38 @@ def _going_on(asked: TrainSettings, earlier: TrainSettings) -> TrainSettings:
         asked = earlier.with_values(**unlimited | asked.given())
     if earlier.task != "tokens" and asked.eval_steps == earlier.eval_steps:  # it had no effect when the run began
         asked = asked.with_values(eval_steps=None)
+    asked = asked.with_values(hub_commits=earlier.hub_commits | asked.hub_commits)
     if asked.use_lora and asked.lora_experts is None:
         asked = asked.with_values(lora_experts=earlier.lora_experts)
     return asked.with_values(precision=earlier.precision) if asked.precision == "auto" else asked
 
 
+def _or_demo(asked: TrainSettings) -> TrainSettings:
+    if asked.model or asked.data:
+        return asked
+    log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
+    return asked.with_defaults(**DEMO)
+
+
+def _at_hand(settings: TrainSettings) -> TrainSettings:
+    """With the model at a commit, and hub data as local files. The model comes first, as data may take long."""
+    commits = dict(settings.hub_commits)
+    is_language_model = settings.task != "features" and (settings.task or not TASKS["features"].recognizes(settings))
+    model = at_commits(settings, commits) if is_language_model else {}
+    data, val_data = local_data(settings, settings.cache_dir, commits)
+    return settings.with_values(**model, data=data, val_data=val_data, hub_commits=commits)
+
+
 def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | None = None) -> TrainSettings:
-    settings = _for_scoring(asked) if isinstance(asked, EvalSettings) else asked
-    if not settings.model and not settings.data:
-        log.info("No --model and no --data: running the demo, on model-written dialogues with a lighthouse keeper.")
-        settings = settings.with_defaults(**DEMO)
-    if not settings.data:
+    if not asked.data:
         raise UserError("--data is missing. Name the files to train on, or leave out --model too for the demo.")
-    expand(path for path in (*settings.data, *settings.val_data) if not path.is_dir())  # refuses what is not there
-    if not settings.model:
+    local = (path for path in (*asked.data, *asked.val_data) if not HubData.named_by(path))
+    expand(path for path in local if not path.is_dir())  # refuses what is not there
+    if not asked.model:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
+    settings = _at_hand(asked)
+    if isinstance(settings, EvalSettings):
+        settings = _for_scoring(settings)
 
     task: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
     if idle := sorted((asked.unused(task) - {"eval_steps"}) & asked.model_dump(exclude_defaults=True).keys()):
@@ -155,7 +178,7 @@ def _for_scoring(asked: EvalSettings) -> EvalSettings:
     off = dict.fromkeys(("from_scratch", "use_lora", "activation_checkpointing", "compile"), False)
     unset = dict.fromkeys(("early_stopping_patience", "augment", "gradient_accumulation_steps"))
     settings = asked.with_values(**off, **unset, dropout=0, max_steps=1, class_sampling=[]).with_defaults(val_ratio=0)
-    if not (path := Path(settings.model) / PROMPTING).is_file():
+    if TASKS["features"].recognizes(settings) or not (path := model_file(settings.model, PROMPTING)):
         return settings
     trained = Prompting.read(path)
     style: str = trained.prompt_style

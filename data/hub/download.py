@@ -109,8 +109,10 @@ def _split_files(data: HubData, subset: str | None, splits: Sequence[str], cache
 
 def _download(data: HubData, wanted: list[str], unwanted: list[str] | None = None) -> Path:
     with opening(data):
-        patterns = {"allow_patterns": wanted, "ignore_patterns": unwanted}
-        return Path(snapshot_download(data.name, repo_type="dataset", revision=data.revision, **patterns))
+        folder = snapshot_download(
+            data.name, repo_type="dataset", revision=data.revision, allow_patterns=wanted, ignore_patterns=unwanted
+        )
+    return Path(folder)
 
 
 def _as_text(value: object) -> str | None:

@@ -9,12 +9,12 @@ from shardtune.data.hub.commits import Commits, commit_of
 from shardtune.data.tokenizer import loading
 
 
-def pinned(model: str, commits: Commits) -> str:
+def pinned(model: str, commits: Commits, what: str = "model") -> str:
     """A folder as it is, and a hub name as NAME@COMMIT."""
     if Path(model).is_dir():
         return model
     name, revision = name_and_revision(model)
-    with loading("model", model):
+    with loading(what, model):
         return at_revision(name, commit_of(name, revision, commits))
 
 

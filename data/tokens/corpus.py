@@ -100,7 +100,8 @@ def _fingerprint(sources: list[TokenSource], train: Stream, val: Stream | None, 
 def _train_and_val_files(settings: TokenDataSettings) -> tuple[list[Path], list[Path]]:
     """The files of --data and those of --val_data. One that both name is validated on, and not trained on."""
     files, val_files = _files(settings.data), _files(settings.val_data)
-    if not any(map(is_shard, files)) and "train" in map(split_of, files):  # as wiki.train.raw beside wiki.valid.raw
+    goes_by_names = settings.split == "train" and not any(map(is_shard, files))  # train+test asks for both
+    if goes_by_names and "train" in map(split_of, files):  # as wiki.train.raw beside wiki.valid.raw
         if settings.val_ratio and not val_files:
             val_files = [file for file in files if split_of(file) == "val"]
         if apart := [file.name for file in files if split_of(file) in ("val", "test")]:

@@ -156,6 +156,21 @@ def test_bad_records_are_refused_and_leave_nothing(prepare, records, message):
     assert list(Path("shards").iterdir()) == []
 
 
+def test_bad_records_are_skipped_and_counted_only_when_asked(prepare, plan):
+    good = Path("web.jsonl").read_text().splitlines()
+    bad = ['{"text": "cut o', '{"url": "x"}', '{"text": ["a"]}', "7"]
+    Path("web.jsonl").write_text("\n".join([*bad[:2], *good[:5], *bad[2:], *good[5:]]))
+    assert "--skip_bad_records counts" in prepare().err
+    printed = prepare(skip_bad_records=True)
+    assert ("12, 4 dropped as bad_record" in printed.out, "record 1 (line 1)" in printed.err) == (True, True)
+    assert load_shards("shards") == ids_of(TEXTS)
+
+    printed = plan(data="web.jsonl", skip_bad_records=True, val_ratio=0)
+    expected = {"task": "tokens", "dropped": {"bad_record": 4}, "train_tokens": len(ids_of(TEXTS))}
+    assert (printed.json().items() >= expected.items(), "no effect" in printed.err) == (True, False)
+    assert "record 1 (line 1)" in plan(data="web.jsonl").err  # although the cache has the rest
+
+
 def test_a_name_that_is_no_file_is_not_looked_for_on_the_hub(prepare):
     assert "write hf:someone/corpus" in prepare(data="someone/corpus").err
 

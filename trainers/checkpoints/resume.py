@@ -57,7 +57,7 @@ class ResumePoint:
             settings=plan.settings.model_dump(mode="json") | {"output_dir": str(self.folder.path), "resume": "auto"},
             fingerprint=plan.task.fingerprint,
             data_versions=plan.task.data_versions,
-            model_digest=model_digest(plan.settings.model),
+            model_digest=model_digest(plan.settings),
             origin=self.origin,
             wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
             total_steps=plan.schedule.total_steps,
@@ -76,6 +76,8 @@ class ResumePoint:
                 "This release tokenises data otherwise than the one that began the run. The run goes on, but its "
                 "next steps may differ from those that it would have taken."
             )
+        if not self.earlier.model_digest and state.model_digest in plan.settings.hub_commits.values():
+            log.warning("The run stored no commit of %s, so it goes on with today's.", plan.settings.model)
         return state
 
     def ended_at(self, state: RunState) -> TrainState | None:

@@ -8,8 +8,9 @@ from typing import Any, Self
 from pydantic import ConfigDict
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.hub import at_revision
 from shardtune.configs.text import reading
-from shardtune.configs.train import TrainSettings
+from shardtune.configs.train import ModelSettings, TrainSettings
 from shardtune.data.storage.versioned import NewerFormat, Versioned
 from shardtune.trainers.train_state import TrainState
 
@@ -26,6 +27,8 @@ _FREE_TO_CHANGE = {
     *("output_dir", "merge_lora", "wandb_project", "wandb_run_name"),
     "missing_values",  # the fingerprint covers what it changes
     *("data", "val_data", "tokenizer", "chat_template"),  # only places: the fingerprint covers what lies there
+    *("subset", "split", "val_subset", "val_split", "data_revision"),
+    *("revision", "hub_commits"),  # the model's digest covers them
 }
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
@@ -40,7 +43,7 @@ class RunState(Versioned):
     data_versions: dict[str, int] = {}
     """The versions of the code that made examples of the files. One that is not listed is 1."""
     model_digest: str = ""
-    """A digest of the model, where that is a folder."""
+    """A digest of a model's folder, or its commit on the hub."""
     origin: str = ""
     """What the latest --resume PATH asked for, so that the same command, given again, is known as such."""
     wandb_id: str
@@ -77,6 +80,8 @@ class RunState(Versioned):
         }
         if knows_models and self.model_digest != now.model_digest:
             lines["model"] = f"--model holds other weights than {before['model']} did"
+            if not Path(old.model).is_absolute():
+                lines["model"] += f" at --revision {self.model_digest}"
         if self.fingerprint != now.fingerprint:
             lines["data"] = (
                 f"the data, as prepared, had the fingerprint {self.fingerprint}, and now has {now.fingerprint} "
@@ -85,11 +90,11 @@ class RunState(Versioned):
         return lines
 
 
-def model_digest(model: str) -> str:
-    """A digest of samples of a folder's weights, or of its config if it has none. A hub name needs no digest."""
-    folder = Path(model)
+def model_digest(settings: ModelSettings) -> str:
+    """A digest of samples of a folder's weights, or of its config if it has none. Of a hub name, the commit."""
+    folder = Path(settings.model)
     if not folder.is_absolute():
-        return ""
+        return settings.hub_commits.get(at_revision(settings.model, settings.revision), "")
     digest = hashlib.sha256()
     for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("*model*.bin")) or [folder / "config.json"]:
         with reading(path), path.open("rb") as file:

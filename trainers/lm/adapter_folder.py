@@ -4,27 +4,51 @@ import json
 import re
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from shardtune.configs.files import read_config
+from shardtune.configs.hub import at_revision, name_and_revision
+from shardtune.data.hub.models import model_file
 from shardtune.data.tokenizer import loading
 
 CONFIG = "adapter_config.json"
 WEIGHTS = "adapter_model.safetensors"
+FILES = ("adapter_*", "*token*", "*config.json", "*.jinja", "vocab.json", "merges.txt", "tekken.json", "prompting.json")
 
 _ADAPTER_NAME = re.compile(r"(\.modules_to_save)?\.default(?=\.|$)")
 _TABLE = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 
 
+def fetched(model: str) -> str:
+    """An adapter on the hub as its folder in the hub's cache, and any other model as it is."""
+    if Path(model).is_dir() or not model_file(model, CONFIG):
+        return model
+    name, revision = name_and_revision(model)
+    with loading("adapter", model):
+        return snapshot_download(name, revision=revision, allow_patterns=list(FILES), ignore_patterns="*/*")
+
+
 def base_of(model: str | Path) -> str | None:
-    """The model that `model` adapts, if it is an adapter's folder."""
-    path = Path(model) / CONFIG
-    return str(read_config(path).get("base_model_name_or_path")) if path.is_file() else None
+    """The model that `model` adapts, if it is an adapter's folder. A hub name may come with its @REVISION."""
+    if not (path := Path(model) / CONFIG).is_file():
+        return None
+    config = read_config(path)
+    base, revision = str(config.get("base_model_name_or_path")), config.get("revision")
+    is_revision = revision != "unsloth" and not Path(base).is_dir()  # Unsloth used to sign its adapters there
+    return at_revision(base, revision) if is_revision else base
+
+
+def tokenizer_of(model: str, base: str | None = None) -> str:
+    """Where a model's tokenizer is. Many adapters come without one, and use their base's."""
+    return model if any(Path(model).glob("tokenizer*")) else base or base_of(model) or model
 
 
 def set_base(folder: Path, base: str) -> None:
-    config = json.loads((folder / CONFIG).read_bytes()) | {"base_model_name_or_path": base, "inference_mode": True}
+    name, revision = name_and_revision(base)
+    changes = {"base_model_name_or_path": name, "revision": revision, "inference_mode": True}
+    config = json.loads((folder / CONFIG).read_bytes()) | changes
     (folder / CONFIG).write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 

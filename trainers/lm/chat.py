@@ -8,25 +8,30 @@ from transformers import GenerationConfig
 
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.errors import UserError
+from shardtune.configs.hub import at_revision
 from shardtune.data.dialogue.render.chat import prompt_ids
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
+from shardtune.data.hub.models import model_file, pinned
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
+from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.loading import load_config, load_pretrained
 
 
 class Conversation:
     def __init__(self, settings: ChatSettings) -> None:
-        self.settings, self.folder = settings, Path(settings.model).expanduser()
-        if (self.folder / "model").is_dir():
-            self.folder /= "model"
-        name = str(self.folder) if self.folder.is_dir() else settings.model
+        folder = Path(settings.model).expanduser()
+        if (folder / "model").is_dir():
+            folder /= "model"
+        name = str(folder) if folder.is_dir() else pinned(at_revision(settings.model, settings.revision), {})
+        self.settings, name = settings, adapter_folder.fetched(name)
         config = load_config(name, settings.trust_remote_code)
-        self.tokenizer = load_tokenizer(name, settings.trust_remote_code)
+        self.tokenizer = load_tokenizer(adapter_folder.tokenizer_of(name), settings.trust_remote_code)
         if not self.tokenizer.chat_template:
             raise UserError(f"{name} has no chat template, so it was not trained on dialogues.")
-        has_prompting = (self.folder / PROMPTING).is_file()
-        self.trained = Prompting.read(self.folder / PROMPTING) if has_prompting else None
+        prompting = model_file(name, PROMPTING)
+        self.folder = prompting.parent if prompting else folder
+        self.trained = Prompting.read(prompting) if prompting else None
         if settings.person and not self.trained:
             raise UserError(f"{name} was not trained by shardtune on dialogues, so it describes no --person.")
         self.name = self.trained.person(settings.person).name if self.trained else ""
@@ -34,8 +39,8 @@ class Conversation:
         on_gpu = torch.cuda.is_available()
         options = {"dtype": "auto" if on_gpu else torch.float32, "device_map": "auto" if on_gpu else None}
         self.lm: Any = load_pretrained(name, config, options | {"trust_remote_code": settings.trust_remote_code})
-        if (self.folder / "generation_config.json").is_file():  # an adapter's stop tokens are not its base's
-            self.lm.generation_config = GenerationConfig.from_pretrained(self.folder)
+        if Path(name, "generation_config.json").is_file():  # an adapter's stop tokens are not its base's
+            self.lm.generation_config = GenerationConfig.from_pretrained(name)
         if settings.seed is not None:
             torch.manual_seed(settings.seed)
         self.start_over()

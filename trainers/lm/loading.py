@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -19,7 +20,10 @@ from transformers import (
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.hub import at_revision, name_and_revision
 from shardtune.configs.train import LanguageModelSettings
+from shardtune.data.hub.commits import Commits
+from shardtune.data.hub.models import pinned
 from shardtune.data.tokenizer import loading
 from shardtune.trainers.distributed.weights import gathered, indexers, towers
 from shardtune.trainers.lm import adapter_folder, lora
@@ -30,13 +34,36 @@ log = logging.getLogger(__name__)
 _DROPOUT = re.compile(r"dropout|pdrop")
 
 
-def load_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
-    """For an adapter, the config of its base, with the class that it was trained on."""
+def at_commits(settings: LanguageModelSettings, commits: Commits) -> dict[str, str | None]:
+    """--model and --tokenizer as they are loaded: NAME@COMMIT, or a folder. An adapter's base joins `commits` too."""
+    model, tokenizer = settings.model, settings.tokenizer
+    if not Path(model).is_dir():
+        model = at_revision(model, settings.revision)
+    elif settings.revision:
+        log.warning("--revision has no effect, as --model is a folder.")
+    if tokenizer:
+        tokenizer = pinned(model if tokenizer == settings.model else tokenizer, commits, "tokenizer of")
+    model = adapter_folder.fetched(pinned(model, commits))
+    if base := adapter_folder.base_of(model):
+        pinned(base, commits)
+    return {"model": model, "tokenizer": tokenizer}
+
+
+def weights_of(settings: LanguageModelSettings) -> str:
+    """--model, or an adapter's base, at the run's commit."""
+    return pinned(adapter_folder.base_of(settings.model) or settings.model, dict(settings.hub_commits))
+
+
+def load_config(name: str, trust_remote_code: bool, weights: str | None = None) -> PreTrainedConfig:
+    """For an adapter, the config of its base, with the class that it was trained on. `weights` pins that base."""
     base = adapter_folder.base_of(name)
-    with loading("model", base or name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(base or name, trust_remote_code=trust_remote_code)
+    source, revision = name_and_revision(weights or base or name)
+    with loading("model", source):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            source, revision=revision, trust_remote_code=trust_remote_code
+        )
     if config.is_encoder_decoder or not auto_class(config):
-        raise UserError(f"{base or name} is a {config.model_type} model, which is not a causal language model.")
+        raise UserError(f"{source} is a {config.model_type} model, which is not a causal language model.")
     if base and (causal := _causal_class(config)) and adapter_folder.is_for_text_class(name):
         config.architectures = [causal.__name__]
     return config
@@ -71,17 +98,16 @@ def load_weights(
         "attn_implementation": "eager" if caps_attention else None,  # SDPA cannot cap
         "trust_remote_code": settings.trust_remote_code,
     }
-    base = adapter_folder.base_of(settings.model)
     if settings.from_scratch:
         lm = _initialised(config, options, seed)
     else:
-        lm = load_pretrained(base or settings.model, config, options)
+        lm = load_pretrained(weights_of(settings), config, options)
     if recomputes:
         # transformers renamed this between the versions that we run on.
         enable = getattr(lm, "activation_checkpointing_enable", None) or lm.gradient_checkpointing_enable
         enable({"use_reentrant": False})
     _prepare(lm, vocabulary)
-    if base:
+    if adapter_folder.base_of(settings.model):
         lora.load_adapter(lm, settings.model, trains=True)
     elif settings.use_lora:
         lora.add_adapters(lm, lora.new_config(lm, settings, vocabulary.special_ids), seed)
@@ -92,7 +118,7 @@ def empty_like_trained(
     settings: LanguageModelSettings, config: PreTrainedConfig, vocabulary: Vocabulary
 ) -> PreTrainedModel:
     """What `load_weights` would give, with no values. It finds the mistakes that that would."""
-    lm = empty_model(config, settings.trust_remote_code)
+    lm = empty_model(config, settings.trust_remote_code, name_and_revision(weights_of(settings))[1])
     with torch.device("meta"):
         _prepare(lm, vocabulary)
         if settings.use_lora and adapter_folder.base_of(settings.model):
@@ -108,10 +134,13 @@ def _prepare(lm: PreTrainedModel, vocabulary: Vocabulary) -> None:
         unused.requires_grad_(False)
 
 
-def empty_model(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+def empty_model(config: PreTrainedConfig, trust_remote_code: bool, revision: str | None = None) -> PreTrainedModel:
     """A model with the layers and shapes of the real one, which takes no memory."""
+    # Code that comes with the model is fetched here, and transformers keeps that class for the weights.
+    code = getattr(config, "auto_map", {}).get("AutoModelForCausalLM", "")
+    pin = {"code_revision": revision} if code and "--" not in code and not _causal_class(config) else {}
     with loading("model", str(config.name_or_path)), torch.device("meta"):
-        lm = auto_class(config).from_config(deepcopy(config), trust_remote_code=trust_remote_code)
+        lm = auto_class(config).from_config(deepcopy(config), trust_remote_code=trust_remote_code, **pin)
     return cast(PreTrainedModel, lm)
 
 
@@ -124,8 +153,11 @@ def load_pretrained(
         Vocabulary.of(name, config).fit(lm)
         adapted = lora.load_adapter(lm, name, trains=False)
         return cast(PreTrainedModel, adapted.merge_and_unload()) if merges else lm
+    name, revision = name_and_revision(name)
     with loading("weights of", name):
-        loaded: Any = auto_class(config).from_pretrained(name, config=config, output_loading_info=True, **options)
+        loaded: Any = auto_class(config).from_pretrained(
+            name, revision=revision, config=config, output_loading_info=True, **options
+        )
     if missing := sorted(loaded[1]["missing_keys"]):
         log.warning("%s lacks %d weights, such as %s. They start at random.", name, len(missing), missing[0])
     return cast(PreTrainedModel, loaded[0])

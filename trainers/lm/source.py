@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from torch import Tensor
@@ -10,8 +9,8 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
-from transformers.utils.hub import cached_file
 
+from shardtune.data.hub.models import model_file
 from shardtune.data.tokenizer import loading
 
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -32,14 +31,14 @@ class SourceFiles:
     @classmethod
     def open(cls, model: str, with_tokenizer: bool) -> Self:
         with loading("weights of", model):
-            found = next(filter(None, (_file(model, name) for name in _WEIGHTS)), None)
+            found = next(filter(None, (model_file(model, name) for name in _WEIGHTS)), None)
             files = [found] if found else []
             if found and found.suffix == ".json":
                 shards = sorted(set(json.loads(found.read_bytes())["weight_map"].values()))
                 files = [found.with_name(shard) for shard in shards]
             tensors = {name: tensor for file in files for name, tensor in load_state_dict(str(file)).items()}
         names = _SIDE_FILES + _TOKENIZER_FILES * with_tokenizer
-        return cls(tensors, {name: file.read_bytes() for name in names if (file := _file(model, name))})
+        return cls(tensors, {name: file.read_bytes() for name in names if (file := model_file(model, name))})
 
 
 class Names:
@@ -57,8 +56,3 @@ class Names:
         if name not in self.state and stored in self.state:
             return stored, None
         return name, pattern and rename_source_key(stored, self.renamings, [])[0].removeprefix(f"{self.prefix}.")
-
-
-def _file(model: str, name: str) -> Path | None:
-    quietly = dict.fromkeys(("_raise_exceptions_for_missing_entries", "_raise_exceptions_for_connection_errors"), False)
-    return Path(path) if (path := cached_file(model, name, **quietly)) else None

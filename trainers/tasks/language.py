@@ -21,7 +21,7 @@ from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import adapter_folder, export, lora
 from shardtune.trainers.lm.compile_probe import compile_model
 from shardtune.trainers.lm.compiling import Compiler
-from shardtune.trainers.lm.loading import load_config, load_weights
+from shardtune.trainers.lm.loading import load_config, load_weights, weights_of
 from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
@@ -38,8 +38,8 @@ class LanguageTask(Task):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self.config = load_config(settings.model, settings.trust_remote_code)
-        self.base = adapter_folder.base_of(settings.model) or settings.model
+        self.base = weights_of(settings)
+        self.config = load_config(settings.model, settings.trust_remote_code, self.base)
         self.vocabulary = Vocabulary.of(settings.model, self.config)
         if settings.special_tokens:
             self.vocabulary = self.vocabulary.with_tokens(settings.special_tokens, self.tokenizer)
@@ -75,7 +75,7 @@ class LanguageTask(Task):
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The tokenizer is loaded when first needed: token shards can be trained on without one."""
-        own = self.settings.model if any(Path(self.settings.model).glob("tokenizer*")) else self.base
+        own = adapter_folder.tokenizer_of(self.settings.model, self.base)
         return load_tokenizer(self.settings.tokenizer or own, self.settings.trust_remote_code)
 
     @cached_property
@@ -84,7 +84,7 @@ class LanguageTask(Task):
 
     @classmethod
     def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
-        config = load_config(settings.model, settings.trust_remote_code).get_text_config()
+        config = load_config(settings.model, settings.trust_remote_code, weights_of(settings)).get_text_config()
         positions = max(getattr(config, "max_position_embeddings", None) or 0, 0) or settings.max_length
         if settings.given().get("max_length", 0) > positions:
             raise UserError(f"--max_length {settings.max_length} is more than the model's {positions} positions.")

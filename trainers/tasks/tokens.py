@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
+from shardtune.data.dialogue.formats.advice import dialogue_likeness
 from shardtune.data.examples import Batch, Layout
 from shardtune.data.io.files import expand
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 _TOTAL_BATCH_SIZE = 524_288
 _VAL_TOKENS = 20 * _TOTAL_BATCH_SIZE
 _PROMPT_TOKENS = 12
+_DROPPED = {"empty": "empty documents", "bad_record": "bad records"}
 
 
 class TokensTask(LanguageTask):
@@ -52,14 +54,27 @@ class TokensTask(LanguageTask):
         self.val = Windows(self.corpus.val, *shape, limit=cap // settings.max_length) if self.corpus.val else None
         self.stored = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
         self.fingerprint = self.corpus.fingerprint
-        self.data_versions = next((source.entry.versions for source in self.corpus.sources if source.entry), {})
+        self.data_versions = self.corpus.versions
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
         if any(is_shard(file) or is_manifest(file) for file in expand(settings.data)):
             return True
         is_for_dialogue = settings.columns or settings.extractor == "expanded" or settings.target_speaker
-        return not is_for_dialogue and all(holds_plain_text(path, settings.text_field) for path in settings.data)
+        if is_for_dialogue or not all(holds_plain_text(path, settings.text_field) for path in settings.data):
+            return False
+        likenesses = {path: dialogue_likeness(path) for path in settings.data}
+        if set(likenesses.values()) == {"dialogue"} and not settings.text_field:
+            log.info("%s is read as dialogues. --task tokens trains on it as raw text.", settings.data[0])
+            return False
+        for path in filter(likenesses.get, likenesses):
+            log.warning(
+                "%s seems to hold dialogues, but is taken for raw text, so every speaker's words are trained. "
+                "--task dialogue%s trains only the replies, and --task tokens confirms raw text.",
+                path,
+                ", on the messages before a template wrote them," * (likenesses[path] == "rendered"),
+            )
+        return True
 
     @classmethod
     def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
@@ -112,8 +127,10 @@ class TokensTask(LanguageTask):
                 lines[-1] += f", of which the same {self.val.targets:,} are scored each time (--eval_steps)"
             if len(val) > len(train):
                 lines.append("Hint: more is held out than is trained on. Prepare the data with a smaller --shard_size.")
-        if empty := self.corpus.dropped.get("empty"):
-            lines.append(f"Dropped: {empty:,} empty documents.")
+        if dropped := self.corpus.dropped:
+            lines.append(f"Dropped: {', '.join(f'{count:,} {_DROPPED[why]}' for why, count in dropped.items())}.")
+        if self.corpus.first_fault:
+            lines.append(f"The first bad record: {self.corpus.first_fault}")
         return DataSummary(facts, lines)
 
     def previews(self) -> Iterator[dict[str, Any]]:
