@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, field_validator
 
 from shardtune.configs.base import FullPath, Settings, Words
 
@@ -18,3 +18,8 @@ class CheckSettings(Settings):
         180, gt=0, description="Seconds after which a check counts as hung; a collective gets a third of them."
     )
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")
+
+    @field_validator("only")
+    @classmethod
+    def _in_lower_case(cls, names: list[str]) -> list[str]:
+        return [name.lower() for name in names]

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, m
 
 from shardtune.configs.base import FullPath, Settings
 from shardtune.configs.errors import suggestion
+from shardtune.configs.files import parse_yaml
 
 PROMPT_STYLES = ("chat", "simple")
 
@@ -115,8 +116,8 @@ class SampleSettings(Settings):
             return value
         text = value if value.lstrip().startswith("{") else "{" + re.sub(r"[\s,]*(\w+)=", r", \1: ", value)[1:] + "}"
         try:
-            return yaml.safe_load(text)
-        except yaml.YAMLError as error:
+            return parse_yaml(text)
+        except (yaml.YAMLError, OverflowError, RecursionError) as error:
             raise ValueError('write {"NAME": VALUE} or NAME=VALUE') from error
 
     @model_validator(mode="after")

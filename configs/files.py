@@ -34,7 +34,7 @@ def read_config(path: Path, max_size: int = _MAX_STORED_SIZE) -> dict[str, Any]:
     if first.startswith(("//", "/*")) or (first.startswith("{") and path.suffix.lower() not in (".yaml", ".yml")):
         kind, parse = "JSON", _parse_json
     else:
-        kind, parse = ("TOML", tomllib.loads) if _TOML_LINE.match(first) else ("YAML", _parse_yaml)
+        kind, parse = ("TOML", tomllib.loads) if _TOML_LINE.match(first) else ("YAML", parse_yaml)
     try:
         values = parse(text) if first else {}
     except OverflowError as error:
@@ -64,7 +64,7 @@ def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_without_conflicts)
 
 
-def _parse_yaml(text: str) -> Any:
+def parse_yaml(text: str) -> Any:
     return yaml.load(text, _YamlLoader)
 
 

@@ -17,12 +17,17 @@ FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 """A Markdown fence, as stands around text that was copied from a chat window or a page."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
 }
 _DAMAGE = ("EOFError", "BadGzipFile", "IsalError", "error", "LZMAError", "ZstdError")
 """The decompressors' errors, by name, as xopen chooses among libraries that may not all be installed."""
+
+
+class PastLimit(Exception):
+    """A reader of a text file has met one of its limits. `open_text` adds the file's name."""
 
 
 @contextmanager
@@ -51,10 +56,15 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with io.TextIOWrapper(file, json.detect_encoding(start)) as text:
             try:
                 yield text
+            except PastLimit as error:
+                raise UserError(f"{path}: {error}, which is the limit. Is it the right file?") from error
             except UnicodeDecodeError as error:
                 text.seek(0)
                 text.reconfigure(errors="replace")
-                line = next((number for number, line in enumerate(text, start=1) if "\ufffd" in line), 1)
+                line = 1
+                while (block := text.read(1 << 20)) and "\ufffd" not in block:
+                    line += block.count("\n")
+                line += block.partition("\ufffd")[0].count("\n")
                 raise UserError(
                     f"{path}, line {line}: not {error.encoding.upper()} text. Save the file as UTF-8: in Excel as "
                     "CSV UTF-8, or with `iconv -f ITS_ENCODING -t UTF-8`."
@@ -69,3 +79,8 @@ def read_text(path: Path) -> str:
 def mended(text: str) -> str:
     """Half a surrogate pair, left of a cut emoji, becomes U+FFFD."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal, so the characters that could are shown as escapes."""
+    return _STEERING.sub(lambda found: f"\\{'x' if ord(found[0]) < 256 else 'u'}{ord(found[0]):02x}", text)

@@ -12,6 +12,7 @@ from shardtune.configs.features import FeatureSettings
 from shardtune.configs.hub import DataPaths, HubValidationSettings, RevisionSettings
 from shardtune.configs.records import RecordSettings
 from shardtune.configs.tokens import TokenizerName, TokenSettings
+from shardtune.configs.wandb_project import WandbProject
 from shardtune.configs.words import with_words_as_listed
 
 FORMAT_VERSION = 1
@@ -215,7 +216,9 @@ class OutputSettings(Settings):
     eval_generations: int = Field(3, ge=0, description="Texts that a language model generates at each evaluation.")
     report: bool = Field(True, description="Write report.html when the job ends.")
     use_wandb: bool = Field(True, description="Log to wandb, besides metrics.jsonl.")
-    wandb_project: str | None = Field(None, description="Default: $WANDB_PROJECT, else shardtune.")
+    wandb_project: WandbProject | None = Field(
+        None, description="NAME or TEAM/NAME. Default: $WANDB_PROJECT, else shardtune."
+    )
     wandb_run_name: str | None = Field(None, description="Default: $WANDB_NAME, else the name of the run's folder.")
     format_version: int = Field(FORMAT_VERSION, ge=1, le=FORMAT_VERSION, description="The version of a config file.")
 

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from tqdm import tqdm
 
 from shardtune.configs.cache import CacheCommandSettings
-from shardtune.launch.console import run_command
+from shardtune.launch.console import run_command, say
 
 
 def cache(settings: CacheCommandSettings) -> None:
@@ -18,16 +18,14 @@ def cache(settings: CacheCommandSettings) -> None:
 
     items = prune_cache(settings) if settings.action == "prune" else list_cache(settings.cache_dir)
     if settings.as_json:
-        print(json.dumps([asdict(item) for item in items], default=str))
+        say(json.dumps([asdict(item) for item in items], default=str))
         return
     for item in items:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(item.last_used))
-        print(f"{item.state:<10} {tqdm.format_sizeof(item.bytes, 'B'):>7}  {used}  {item.path.name}")
+        say(f"{item.state:<10} {tqdm.format_sizeof(item.bytes, 'B'):>7}  {used}  {item.path.name}")
     verb = "Found" if settings.action == "list" else "Would remove" if settings.dry_run else "Removed"
     size = tqdm.format_sizeof(sum(item.bytes for item in items), "B")
-    print(
-        f"{verb} {len(items)} ({size}) in {settings.cache_dir}" if items else f"{verb} nothing in {settings.cache_dir}"
-    )
+    say(f"{verb} {len(items)} ({size}) in {settings.cache_dir}" if items else f"{verb} nothing in {settings.cache_dir}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

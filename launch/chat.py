@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 
 from shardtune.configs.chat import ChatSettings
-from shardtune.launch.console import command, printable
+from shardtune.launch.console import command, say
 
 
 @command("chat", ChatSettings)
@@ -14,7 +14,7 @@ def main(settings: ChatSettings) -> None:
 
     conversation, on_terminal = Conversation(settings), sys.stdin.isatty()
     if on_terminal:
-        print("An empty line lets the model speak, /new starts over, and Ctrl-D leaves.")
+        say("An empty line lets the model speak, /new starts over, and Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
             line = input("you: " * on_terminal).strip()
@@ -22,7 +22,7 @@ def main(settings: ChatSettings) -> None:
                 conversation.start_over()
             elif line or on_terminal:
                 speaker = f"{conversation.name or 'model'}: " * on_terminal
-                print(printable(speaker + conversation.reply_to(line)), flush=True)
+                say(speaker + conversation.reply_to(line))
 
 
 if __name__ == "__main__":

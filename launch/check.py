@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from shardtune.configs.check import CheckSettings
 from shardtune.configs.errors import RunError
-from shardtune.launch.console import command, printable
+from shardtune.launch.console import command, say
 
 
 @command("check", CheckSettings)
@@ -20,10 +20,10 @@ def main(settings: CheckSettings) -> None:
         for result in supervisor.results():
             results.append(result)
             if is_main:
-                line = f"{'ok' if result.passed else 'FAILED':<7}{result.name:<18}{printable(result.detail)}"
-                print(line, file=sys.stderr if settings.as_json else sys.stdout, flush=True)
+                line = f"{'ok' if result.passed else 'FAILED':<7}{result.name:<18}{result.detail}"
+                say(line, file=sys.stderr if settings.as_json else sys.stdout)
         if is_main and settings.as_json:
-            print(json.dumps({"checks": [asdict(result) for result in results]}), flush=True)
+            say(json.dumps({"checks": [asdict(result) for result in results]}))
     if failed := [result.name for result in results if not result.passed]:
         raise RunError(f"{len(failed)} of {len(results)} checks failed: {', '.join(failed)}.")
 

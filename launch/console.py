@@ -1,5 +1,6 @@
 """What every command does around its work: set up the console, and explain a failure once."""
 
+import io
 import logging
 import os
 import re
@@ -9,12 +10,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 from tqdm import tqdm
 
 from shardtune.configs.base import Settings
 from shardtune.configs.errors import RunError
+from shardtune.configs.text import printable
 from shardtune.launch.flags import parse_flags
 from shardtune.trainers.distributed.torchrun import report_once
 
@@ -30,7 +32,6 @@ _QUIET = {
 }
 _HUB_LOGS = ("huggingface_hub.utils._http", "huggingface_hub.file_download", "huggingface_hub.hf_api")
 _HUB_DELAY = re.compile(r"rate limit|retry|thrown while|trying to resume|could not reach", re.I)
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0)) if chr(code) not in "\n\t"}
 
 
 def command(name: str, kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
@@ -40,6 +41,8 @@ def command(name: str, kind: type[S]) -> Callable[[Callable[[S], None]], Callabl
 
 def run_command(name: str, kind: type[S], work: Callable[[S], None], argv: Sequence[str] | None = None) -> None:
     verbose = False
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its escape
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _set_up_logging()
         settings = parse_flags(kind, name, str(work.__doc__), argv)
@@ -57,9 +60,9 @@ def run_command(name: str, kind: type[S], work: Callable[[S], None], argv: Seque
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal, so control characters are shown as escapes."""
-    return text.translate(_ESCAPES)
+def say(*lines: str, file: TextIO | None = None) -> None:
+    """How commands print. JSON passes unchanged, as it escapes the same characters."""
+    print(printable("\n".join(lines)), file=file, flush=True)
 
 
 class _AboveTheBar(logging.Handler):

@@ -4,7 +4,7 @@ import json
 import os
 
 from shardtune.configs.train import EvalSettings
-from shardtune.launch.console import command
+from shardtune.launch.console import command, say
 
 
 @command("eval", EvalSettings)
@@ -15,7 +15,7 @@ def main(settings: EvalSettings) -> None:
     metrics = run_evaluation(settings)
     if os.environ.get("RANK", "0") == "0":
         plain = ", ".join(f"{name} {value:{',' if name == 'samples' else '.4f'}}" for name, value in metrics.items())
-        print(json.dumps(metrics) if settings.as_json else plain)
+        say(json.dumps(metrics) if settings.as_json else plain)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 import json
 
 from shardtune.configs.train import PlanSettings
-from shardtune.launch.console import command
+from shardtune.launch.console import command, say
 
 
 @command("plan", PlanSettings)
@@ -16,10 +16,10 @@ def main(settings: PlanSettings) -> None:
     machine = settings.world_size, device_to_plan_for(settings.gpu)
     if settings.model and not settings.data:
         estimate = estimate_without_data(settings, *machine)
-        print(json.dumps(table.as_json(estimate)) if settings.as_json else "\n".join(table.lines(estimate)))
+        say(json.dumps(table.as_json(estimate)) if settings.as_json else "\n".join(table.lines(estimate)))
     else:
         plan = make_plan(settings, *machine)
-        print(json.dumps(plan.as_json()) if settings.as_json else "\n".join(plan.lines()))
+        say(json.dumps(plan.as_json()) if settings.as_json else "\n".join(plan.lines()))
 
 
 if __name__ == "__main__":

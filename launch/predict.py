@@ -1,7 +1,7 @@
 """python launch/predict.py --model outputs/RUN/model --data new_rows.csv --output predictions.csv"""
 
 from shardtune.configs.features import PredictSettings
-from shardtune.launch.console import command
+from shardtune.launch.console import command, say
 
 
 @command("predict", PredictSettings)
@@ -11,7 +11,7 @@ def main(settings: PredictSettings) -> None:
 
     rows = write_predictions(settings)
     if settings.output:
-        print(f"{rows:,} predictions in {settings.output}")
+        say(f"{rows:,} predictions in {settings.output}")
 
 
 if __name__ == "__main__":

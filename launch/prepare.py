@@ -1,7 +1,7 @@
 """python launch/prepare.py --data corpus.jsonl --tokenizer gpt2 --output_dir shards"""
 
 from shardtune.configs.tokens import PrepareSettings
-from shardtune.launch.console import command
+from shardtune.launch.console import command, say
 
 
 @command("prepare", PrepareSettings)
@@ -11,9 +11,9 @@ def main(settings: PrepareSettings) -> None:
 
     made = prepare_shards(settings)
     dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in made.dropped.items())
-    print(f"Documents: {made.documents:,}{dropped}")
-    print(f"Shards: {len(made.shards):,} of {made.dtype}, from {settings.output_dir / made.shards[0].file}")
-    print(f"Total tokens: {made.total_tokens:,}")
+    say(f"Documents: {made.documents:,}{dropped}")
+    say(f"Shards: {len(made.shards):,} of {made.dtype}, from {settings.output_dir / made.shards[0].file}")
+    say(f"Total tokens: {made.total_tokens:,}")
 
 
 if __name__ == "__main__":

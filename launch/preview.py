@@ -1,12 +1,12 @@
 """python launch/preview.py --model MODEL --data FILE --limit 3"""
 
-import io
 import json
 import sys
 from itertools import islice
 
+from shardtune.configs.text import printable
 from shardtune.configs.train import PreviewSettings
-from shardtune.launch.console import command, printable
+from shardtune.launch.console import command, say
 
 
 @command("preview", PreviewSettings)
@@ -14,16 +14,14 @@ def main(settings: PreviewSettings) -> None:
     """Show samples as the model sees them, with the trained tokens between ⟦ and ⟧. Takes train's flags."""
     from shardtune.trainers.resolve import open_task
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its escape
-        sys.stdout.reconfigure(errors="backslashreplace")
     green, plain = ("\033[1;32m", "\033[0m") if sys.stdout.isatty() else ("", "")
     for number, sample in enumerate(islice(open_task(settings).previews(), settings.limit or None), start=1):
         if settings.as_json:
-            print(json.dumps(sample))
+            say(json.dumps(sample))
         else:
             mask = sample["loss_mask"]
-            print(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
-            print(f"{printable(sample['prompt'])}{green}⟦{printable(sample['target'])}⟧{plain}\n")
+            say(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
+            print(f"{printable(sample['prompt'])}{green}⟦{printable(sample['target'])}⟧{plain}\n")  # noqa: T201
 
 
 if __name__ == "__main__":

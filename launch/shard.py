@@ -2,7 +2,7 @@
 
 from shardtune.configs.errors import listed
 from shardtune.configs.features import ShardSettings
-from shardtune.launch.console import command
+from shardtune.launch.console import command, say
 
 
 @command("shard", ShardSettings)
@@ -14,17 +14,17 @@ def main(settings: ShardSettings) -> None:
     made = make_shards(settings)
     count = -(-made.rows // made.samples_per_shard)
     order = f"shuffled with seed {made.seed}" if made.shuffled else "in their own order"
-    print(f"{made.rows:,} rows, {order}, in {count:,} shard{'s' * (count > 1)} in {settings.output_dir}")
+    say(f"{made.rows:,} rows, {order}, in {count:,} shard{'s' * (count > 1)} in {settings.output_dir}")
     for name, facts in made.arrays.items():
-        print(f"  {name}: {facts.dtype} {facts.row_shape}")
+        say(f"  {name}: {facts.dtype} {facts.row_shape}")
         if facts.categories:
-            print(f"    categorical: {described(facts.categories)}")
+            say(f"    categorical: {described(facts.categories)}")
     if made.classes:
-        print(f"  classes: {listed(made.classes, 20)}")
+        say(f"  classes: {listed(made.classes, 20)}")
     if made.unlabeled_rows:
-        print(f"Rows dropped for a missing label: {made.unlabeled_rows:,}.")
+        say(f"Rows dropped for a missing label: {made.unlabeled_rows:,}.")
     if made.val_rows:
-        print(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
+        say(f"Rows set aside for validation: {made.val_rows:,}. Left out as the gap before them: {made.val_gap:,}.")
 
 
 if __name__ == "__main__":

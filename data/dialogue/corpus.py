@@ -103,7 +103,7 @@ class DialogueCorpus:
                 counts.target_turns += _target_turns(item)
                 counts.targets_by.update([item.basis] if item.basis in ("order", "alternation") else [])
                 counts.empty_prompts += _has_empty_prompt(item)
-                counts.truncated.update(["after_last_reply"] * item.has_tail)
+                counts.truncated.update(["after_last_reply"] * bool(item.tail))
                 bar.update()
 
 

@@ -45,7 +45,7 @@ def expanded(
                 dropped["duplicate"] += 1
                 continue
             seen.add(digests[end])
-            yield Extracted(item._replace(context=item.context[:end], reply=item.context[end], prefix=""), index, True)
+            yield Extracted(item.until(end), index, True)
         yield from _own_sample(item, index, dropped)
 
 

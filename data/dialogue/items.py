@@ -53,6 +53,15 @@ class Person(NamedTuple):
         return self.key or self.name.casefold()
 
 
+class Anchor(NamedTuple):
+    """The object of a file that an item's generated replies are added to."""
+
+    record: str = ""
+    """Its record's place."""
+    path: str = ""
+    """Where it lies in that, as in replies[0].replies[2]."""
+
+
 class Item(NamedTuple):
     """A context, and what the target said next. A sample is an item too."""
 
@@ -67,10 +76,11 @@ class Item(NamedTuple):
     from_messages: bool = False
     """Whether its file gives roles. People expect every reply in such a file to be learnt."""
     basis: Basis = "roles"
-    has_tail: bool = False
-    """Whether turns after the last trained reply were left out."""
+    tail: tuple[Turn, ...] = ()
+    """The turns after the last trained reply."""
     place: str = ""
     """Where the item's record stands, for messages."""
+    anchor: Anchor = Anchor()
 
     def until(self, end: int) -> "Item":
         """The sample whose context is the first `end` turns."""

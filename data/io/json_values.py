@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from shardtune.configs.text import PastLimit
+
 MAX_RECORD_CHARS = 1 << 26
 MAX_NESTING = 100
 
@@ -24,14 +26,24 @@ class Scanner:
         self.file = file
         self.text = ""
         self.position = 0
+        self.dropped = 0
+        """The characters before `text`."""
         self.line = 1
         self.decoder = json.JSONDecoder()
 
+    @property
+    def offset(self) -> int:
+        """Its place in the file, in characters."""
+        return self.dropped + self.position
+
     def peek(self) -> str:
         """The next character that is not white space or a comment, or "" at the end of the file."""
+        start = self.offset
         while True:
             skipped = _BETWEEN_VALUES.match(self.text, self.position)
             assert skipped
+            if self.dropped + skipped.end() - start >= MAX_RECORD_CHARS:
+                raise PastLimit(f"line {self.line} is followed by over {MAX_RECORD_CHARS:,} blank characters")
             if skipped.end() + len("```") > len(self.text):
                 self._advance(max(self.position, self.text.rfind("\n", 0, skipped.end())))
                 if self._read_more():
@@ -94,7 +106,7 @@ class Scanner:
         held = len(self.text) - self.position
         more = self.file.read(max(_READ_CHARS, min(held, MAX_RECORD_CHARS - held)))
         if more:
-            self.text, self.position = self.text[self.position :] + more, 0
+            self.text, self.dropped, self.position = self.text[self.position :] + more, self.offset, 0
         return bool(more)
 
 

@@ -6,12 +6,14 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from shardtune.configs.text import printable
+
 
 def progress(label: str, unit: str, total: int | None = None, done: int = 0, keep: bool = False) -> "tqdm[NoReturn]":
     """A bar on the rank that logs. In a log file it is a line every half minute."""
     on_terminal = sys.stderr.isatty()
     return tqdm(
-        desc=label,
+        desc=printable(label),
         total=total,
         initial=done,
         unit=unit,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from shardtune.configs.errors import UserError, first_line
 from shardtune.configs.extras import import_extra
@@ -34,6 +34,8 @@ class Record:
     value: Any
     place: str
     """Where the record stands, for messages."""
+    span: range = range(0)
+    """Its characters in a JSON file, or its lines in a CSV."""
 
 
 class Struct(dict[str, Any]):
@@ -57,16 +59,21 @@ def read_records(path: Path, is_record: IsRecord | None = None, on_bad: OnBad = 
     With `is_record`, records are also found inside an outer JSON object, as in {"data": [...]}. `on_bad` is given the
     fault of each record that cannot be read; faults after which no next record can be found are always raised.
     """
+    kind = kind_of(path)
+    if kind == "json":
+        return _json_records(path, is_record, on_bad)
+    return _csv_records(path, on_bad) if kind == "csv" else _parquet_records(path)
+
+
+def kind_of(path: Path) -> Literal["json", "csv", "parquet"]:
     with reading(path), path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        return _parquet_records(path)
+        if file.read(4) == b"PAR1":
+            return "parquet"
     with open_text(path) as text:
         start = Scanner(text)
         opening, line = start.peek(), start.text[start.position :].partition("\n")[0]
     may_be_json = ".json" in path.name.lower() and (not set(",;\t") & set(line) or _STRING.fullmatch(line))
-    is_json = opening in "[{" or may_be_json
-    return _json_records(path, is_record, on_bad) if is_json else _csv_records(path, on_bad)
+    return "json" if opening in "[{" or may_be_json else "csv"
 
 
 def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iterator[Record]:
@@ -88,7 +95,8 @@ def _json_records(path: Path, is_record: IsRecord | None, on_bad: OnBad) -> Iter
         def record() -> Record:
             place = f"{path}, record {next(numbers)} (line {scanner.line})"
             try:
-                return Record(scanner.value(), place)
+                start, value = scanner.offset, scanner.value()
+                return Record(value, place, range(start, scanner.offset))
             except BadValueError as error:
                 raise UserError(f"{place}: {error}. Mend or remove the record.") from error
 
@@ -132,7 +140,8 @@ def _csv_records(path: Path, on_bad: OnBad) -> Iterator[Record]:
             on_bad(UserError(f"{place}: {len(row.cells)} cells under {width} column names. {mend}"))
         else:  # some spreadsheets leave out the empty cells at the end of a row
             cells = row.cells + [""] * (width - len(row.cells))
-            yield Record({name: cell for name, cell in zip(names, cells, strict=False) if name}, place)
+            values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+            yield Record(values, place, range(row.line, row.last_line + 1))
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:

@@ -7,17 +7,23 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import dropwhile, islice
 from pathlib import Path
+from typing import TextIO
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.text import FENCE, open_text
+from shardtune.configs.text import FENCE, PastLimit, open_text
 
-MAX_CELL_CHARS = 1 << 26
+MAX_ROW_CHARS = 1 << 26
+MAX_CELLS = 1 << 20
+MAX_BLANK_ROWS = 1 << 21
+"""In a run. A spreadsheet may pad a table with half as many."""
 
 _DELIMITERS = "\t;|,"  # the comma loses a tie, because it may be a decimal mark
 _SAMPLE_CHARS, _SAMPLE_ROWS = 1 << 20, 100
 _DECLARATION = re.compile(r'\s*"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_QUOTED = re.compile(r'"[^"]*+(?:"|\Z)')
 _NUMBER = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
@@ -28,11 +34,36 @@ class Row:
     """Where the row starts in the file, from 1."""
     delimiter: str
     """Where this is not a comma, a comma in a number may be a decimal mark."""
+    last_line: int = 0
+
+
+class _BoundedLines:
+    """A file's lines, refused before a row of them takes much memory."""
+
+    def __init__(self, file: TextIO, delimiter: str) -> None:
+        self.file, self.delimiter = file, delimiter
+        self.start_row()
+
+    def start_row(self) -> None:
+        self.chars = self.quotes = 0
+
+    def __iter__(self) -> Iterator[str]:
+        for number, line in enumerate(iter(partial(self.file.readline, MAX_ROW_CHARS + 1), ""), start=1):
+            self.chars += len(line)
+            if self.chars > MAX_ROW_CHARS:
+                raise PastLimit(f"the row at line {number} has over {MAX_ROW_CHARS:,} characters")
+            if len(line) > MAX_CELLS and self._cells(line) > MAX_CELLS:
+                raise PastLimit(f"line {number} has over {MAX_CELLS:,} cells")
+            self.quotes += line.count('"')
+            yield line.strip() if self.delimiter == " " else line
+
+    def _cells(self, line: str) -> int:
+        return _QUOTED.sub("", '"' * (self.quotes % 2) + line).count(self.delimiter)
 
 
 def read_rows(path: Path) -> Iterator[Row]:
     """Every row that holds something, a header too. A `sep=` line and titles above the table are left out."""
-    csv.field_size_limit(MAX_CELL_CHARS)
+    csv.field_size_limit(MAX_ROW_CHARS)
     with open_text(path) as file:
         sample = file.read(_SAMPLE_CHARS)
         declared = _DECLARATION.match(sample)
@@ -42,15 +73,18 @@ def read_rows(path: Path) -> Iterator[Row]:
         first_row = next((row for row in _sample_rows(sample, delimiter) if len(row) == width), [])
         spaced = delimiter == " " or all(cell.startswith(" ") for cell in first_row[1:])
         file.seek(0)
-        lines = (line.strip() for line in file) if delimiter == " " else file
+        lines = _BoundedLines(file, delimiter)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
         def rows() -> Iterator[Row]:
-            line = 1
+            line = filled = 1
             try:
                 for cells in reader:
+                    lines.start_row()
                     if any(map(str.strip, cells)) and not (len(cells) == 1 and FENCE.fullmatch(cells[0])):
-                        yield Row(cells, line, delimiter)
+                        yield Row(cells, line, delimiter, last_line=(filled := reader.line_num))
+                    elif line - filled > MAX_BLANK_ROWS:
+                        raise PastLimit(f"line {filled} is followed by over {MAX_BLANK_ROWS:,} blank rows")
                     line = reader.line_num + 1
             except csv.Error as error:
                 raise UserError(

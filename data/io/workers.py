@@ -1,5 +1,6 @@
 """Work in Python that is spread over the node's cores."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -16,16 +17,17 @@ from shardtune.configs.errors import RunError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FEW_TASKS = 8
+_FEW_TASKS = 3
+"""So many are done here, and a small job forks nothing."""
 _work: Callable[[Any], Any]
 
 
 def map_forked(work: Callable[[T], R], tasks: Iterable[T], processes: int) -> Iterator[tuple[T, R]]:
     """Each task with its result, in order. The workers are forks, so `work` may use all that this process holds."""
     tasks = iter(tasks)
-    first = list(islice(tasks, _FEW_TASKS))
-    if len(first) < _FEW_TASKS or processes < 2 or multiprocessing.current_process().daemon:
-        yield from ((task, work(task)) for task in chain(first, tasks))
+    is_alone = processes < 2 or multiprocessing.current_process().daemon
+    yield from ((task, work(task)) for task in islice(tasks, None if is_alone else _FEW_TASKS))
+    if not (first := list(islice(tasks, 1))):
         return
     under_way: deque[tuple[T, Future[R]]] = deque()
     pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _begin, (work,))
@@ -45,6 +47,7 @@ def map_forked(work: Callable[[T], R], tasks: Iterable[T], processes: int) -> It
 def _begin(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads are not forked along
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()

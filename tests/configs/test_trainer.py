@@ -68,7 +68,6 @@ def test_a_trainers_flags_have_their_meanings(line):
     assert parsed(line).given() == parsed(SAME[line]).given()
 
 
-@pytest.mark.skipif("val_split" not in TrainSettings.model_fields, reason="train takes no hub data sets")
 def test_a_hub_data_set_has_its_subset_and_splits():
     theirs = "--dataset_name a/b --dataset_config c --dataset_train_split d --dataset_test_split e --model_revision f"
     assert parsed(theirs) == parsed("--data hf:a/b --subset c --split d --val_split e --revision f")

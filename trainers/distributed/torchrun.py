@@ -8,6 +8,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from shardtune.configs.base import Settings
+from shardtune.configs.text import printable
 
 
 def report_once(message: str) -> None:
@@ -15,6 +16,7 @@ def report_once(message: str) -> None:
 
     torchrun ends all ranks as soon as one exits, so none may leave while the first is still printing.
     """
+    message = printable(message)
     if (attempt := _attempt_folder()) is None:
         print(message, file=sys.stderr, flush=True)
         return

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardtune.configs.features import PredictSettings
+from shardtune.configs.text import printable
 from shardtune.data.features.survey import Target
 from shardtune.data.storage.atomic import replacing
 from shardtune.data.storage.stored_array import write_npy_header
@@ -51,7 +52,7 @@ def write_table(outputs: Iterator[Tensor], target: Target, keys: list[str] | Non
         for row in _table_rows(outputs, target, keys, settings.probabilities):
             cells = row if settings.exact_text else [f"'{it}" if _FORMULA.match(it) else it for it in row]
             guarded += cells != row
-            writer.writerow(cells)
+            writer.writerow(cells if settings.output or settings.exact_text else map(printable, cells))
     if guarded:
         log.warning(
             "Keys or labels that a spreadsheet would run as formulas have a ' before them (rows: %d). "

@@ -21,6 +21,7 @@ from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch, Layout
+from shardtune.data.hub.models import model_file
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compile_probe import descending
@@ -34,6 +35,10 @@ from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
 
+_SHOWN_COUNTS = {
+    *("items", "conversations", "dropped", "truncated"),
+    *("items_without_target", "preference_pairs", "empty_prompts", "unused_fields"),
+}
 _SAMPLES_TO_MEASURE, _TOKENS_TO_MEASURE = 20_000, 50_000_000
 
 
@@ -73,8 +78,8 @@ class DialogueTask(LanguageTask):
 
     def _tokens_in_data(self) -> list[str]:
         """A model that was trained with special tokens in its data goes on so."""
-        path = Path(self.settings.model) / PROMPTING
-        earlier = Prompting.read(path).special_tokens if path.is_file() else []
+        path = model_file(self.settings.model, PROMPTING)
+        earlier = Prompting.read(path).special_tokens if path else []
         return list(dict.fromkeys([*earlier, *self.settings.special_tokens]))
 
     def _choose_template(self) -> None:
@@ -90,7 +95,7 @@ class DialogueTask(LanguageTask):
         counts, train, val = self.counts, len(self.train), len(self.val or ())
         expansion = (train + val) / counts.items
         tokens, computed = self.train.samples.tokens, self._tokens_computed(layout)
-        facts = counts.model_dump(include={"items", "conversations", "items_without_target", "dropped", "truncated"})
+        facts = counts.model_dump(include=_SHOWN_COUNTS) | {"notes": self._notes()}
         facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
         lines = [
             f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} samples "

@@ -33,14 +33,15 @@ class Renames(dict[str, str]):
 
 
 class Fields:
-    __slots__ = ("inner", "path", "read", "renames", "values")
+    __slots__ = ("inner", "path", "place", "read", "renames", "values")
 
-    def __init__(self, value: Any, path: str = "", renames: Renames | None = None) -> None:
+    def __init__(self, value: Any, path: str = "", renames: Renames | None = None, place: str = "") -> None:
+        """`place` is for a turn that is a record of its own."""
         if not isinstance(value, dict):
             what = f'"{path}"' if path else "a record"
             raise BadFieldError(f"{what} must be an object, but is {shown(value)}.")
         self.values = {folded_key(key): inner for key, inner in value.items()}
-        self.path, self.renames = path, renames
+        self.path, self.renames, self.place = path, renames, place
         self.read: set[str | None] = set()
         self.inner: list[Fields] = []
         if renames:
@@ -88,9 +89,12 @@ class Fields:
 
     def unread(self) -> Iterator[tuple[str, Any]]:
         """The fields that nothing has taken, under the file's names, with those of the objects in its lists."""
-        renames = {ours: theirs for ours, theirs in (self.renames or {}).items() if theirs in self.values}
-        used = {renames.get(name or "", name) for name in self.read} | (renames.keys() - renames.values())
-        yield from ((name, value) for name, value in self.values.items() if name not in used)
+        used = self.read
+        if self.renames:
+            renames = {ours: theirs for ours, theirs in self.renames.items() if theirs in self.values}
+            used = {renames.get(name or "", name) for name in self.read} | (renames.keys() - renames.values())
+        if not used.issuperset(self.values):
+            yield from ((name, value) for name, value in self.values.items() if name not in used)
         for member in self.inner:
             yield from member.unread()
 

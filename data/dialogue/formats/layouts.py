@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.text import open_text
+from shardtune.configs.text import PastLimit, open_text
 from shardtune.data.dialogue.formats.fields import BadFieldError, Fields, Renames
 from shardtune.data.dialogue.formats.logs import NESTED, rows_of
 from shardtune.data.dialogue.formats.people import is_person
@@ -20,6 +20,7 @@ from shardtune.data.dialogue.formats.spellings import (
     LOG,
     MESSAGES,
     PARENT_ID,
+    QUESTION,
     SPEAKER,
 )
 from shardtune.data.dialogue.formats.transcripts import END_OF_UTTERANCE, is_chat, is_transcript
@@ -55,7 +56,10 @@ def format_of(record: Fields) -> Format | None:
         return "tree"
     if log_field(record):
         return "log"
-    return "turn" if _is_turn(record) else _MARKS.get(mark or "")
+    if _is_turn(record):
+        return "turn"
+    lacks_continuation = "continuation_prefix" in record or ("context" in record and not record.find(*QUESTION))
+    return _MARKS[mark] if mark else "item" if lacks_continuation else None
 
 
 def log_field(record: Fields) -> str | None:
@@ -102,7 +106,11 @@ def text_head(path: Path) -> str:
 
 def _lines(path: Path) -> Iterator[Record]:
     with open_text(path) as file:
-        yield from (Record(line, f"{path}, line {number}") for number, line in enumerate(file, 1) if line.strip())
+        for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=1):
+            if len(line) > MAX_RECORD_CHARS:
+                raise PastLimit(f"line {number} has over {MAX_RECORD_CHARS:,} characters")
+            if line.strip():
+                yield Record(line, f"{path}, line {number}")
 
 
 def _whole_text(path: Path) -> Iterator[Record]:

@@ -48,7 +48,7 @@ def item_of_turns(record: Fields, turns: Sequence[Turn]) -> Item:
     if not replies:
         return Item(tuple(turns[start:]), Turn("assistant", ""), person=person, from_messages=True)
     end = replies[-1]
-    return Item(tuple(turns[start:end]), turns[end], person=person, from_messages=True, has_tail=end < len(turns) - 1)
+    return Item(tuple(turns[start:end]), turns[end], person=person, from_messages=True, tail=tuple(turns[end + 1 :]))
 
 
 def _turn(message: Fields, speaker: Speaker) -> Turn:

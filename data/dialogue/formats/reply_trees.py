@@ -6,7 +6,7 @@ from shardtune.data.dialogue.formats.fields import Fields
 from shardtune.data.dialogue.formats.messages import item_of_turns, read_turns
 from shardtune.data.dialogue.formats.speakers import cast
 from shardtune.data.dialogue.formats.spellings import CONTENT, REPLIES
-from shardtune.data.dialogue.items import Dropped, Item
+from shardtune.data.dialogue.items import Anchor, Dropped, Item, Turn
 
 ReplyTree = dict[Fields, list[Fields]]
 """Each message's replies. The root comes first."""
@@ -30,20 +30,23 @@ def nested_tree(root: Fields) -> ReplyTree:
     return tree
 
 
-def read_tree(record: Fields, tree: ReplyTree, target_speaker: str) -> Iterator[Item | Dropped]:
-    has_reply, waiting = False, [[next(iter(tree))]]
+def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, to_answer: bool) -> Iterator[Item | Dropped]:
+    """With `to_answer`, a question that has no reply is an item too."""
+    has_item, waiting = False, [[next(iter(tree))]]
     while waiting:
         path = waiting.pop()
-        waiting += ([*path, reply] for reply in reversed(tree[path[-1]]))
+        replies, anchor = tree[path[-1]], Anchor(path[-1].place, path[-1].path)
+        waiting += ([*path, reply] for reply in reversed(replies))
         speakers, basis = cast(path, target_speaker)
         *before, last = read_turns(path, speakers)
-        if last.role != "assistant":
+        if last.role != "assistant" and (replies or not to_answer):
             continue
-        has_reply = True
+        has_item = True
         if path[-1].label("deleted").lower() in ("true", "1"):
             yield "deleted"
             continue
         item = item_of_turns(record, [*(turn._replace(trained=turn.role != "assistant") for turn in before), last])
-        yield item._replace(basis=basis, has_tail=any(not tree[reply] for reply in tree[path[-1]]))
-    if not has_reply:
+        unanswered = (Turn("user", reply.label(reply.find(*CONTENT))) for reply in replies if not tree[reply])
+        yield item._replace(basis=basis, anchor=anchor, tail=() if to_answer else tuple(unanswered))
+    if not has_item:
         yield item_of_turns(record, [*before, last])._replace(basis=basis)

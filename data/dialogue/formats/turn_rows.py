@@ -97,7 +97,7 @@ class TurnRows:
 
     def _row(self, index: int) -> TurnRow:
         record = self.records[index]
-        return TurnRow(Fields(record.value, "", self.renames), record.place, self.files[index])
+        return TurnRow(Fields(record.value, "", self.renames, record.place), record.place, self.files[index])
 
     def _in_order(self, rows: list[TurnRow]) -> list[TurnRow]:
         """By their numbers, else by time. A file that is one conversation has an order of its own, which time does

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from shardtune.data.dialogue.render.search import last_true
 from shardtune.data.dialogue.render.tags import ANY_TAG
+from shardtune.data.dialogue.render.words import WordCache, splits_at_gaps
 from shardtune.data.dialogue.samples import Ids
 from shardtune.data.tokenizer import Tokenizer
 
@@ -17,7 +18,6 @@ CUT = "\ud800"
 NO_IDS: Ids = np.empty(0, np.int32)
 
 _KEPT_CHARS = 1 << 21
-_CHARS_AT_ONCE = 1 << 19  # a tokenizer needs about a hundred bytes for each
 
 
 class PromptEncoder:
@@ -45,10 +45,11 @@ class PromptEncoder:
         self.seams = re.compile(any_of([CUT, *seams]))
 
         # SentencePiece puts a space before a text's first word, unless something stands before it.
-        newline, after_newline, alone = self._tokenize(["\n", "\nword", "word"])
+        newline, after_newline, alone = map(self._tokenize, ["\n", "\nword", "word"])
         adds_space = after_newline[len(newline) :] != alone
         self.anchor, self.anchor_length = ("\n", len(newline)) if adds_space else ("", 0)
 
+        self.words = WordCache(self._tokenize) if splits_at_gaps(tokenizer, self._tokenize) else None
         self.ids_of: dict[str, Ids] = {}
         self.kept_chars = 0
 
@@ -67,24 +68,23 @@ class PromptEncoder:
         """A piece that was met lately, such as a turn that several prompts hold, is not tokenised again."""
         if self.kept_chars > _KEPT_CHARS:
             self.ids_of, self.kept_chars = {}, 0
-        new = [piece for piece in dict.fromkeys(pieces) if piece not in self.ids_of]
-        ends = accumulate(map(len, new))
-        for _, group in groupby(new, key=lambda _: next(ends) // _CHARS_AT_ONCE):
-            batch = list(group)
-            tokenized = self._tokenize([piece.replace(CUT, self.anchor) for piece in batch])
-            for piece, ids in zip(batch, tokenized, strict=True):
-                self.ids_of[piece] = np.array(ids, np.int32)[self.anchor_length * piece.startswith(CUT) :]
-        self.kept_chars += sum(map(len, new))
-        return [self.ids_of[piece] for piece in pieces]
+        return [self.ids_of[piece] if piece in self.ids_of else self._learn(piece) for piece in pieces]
 
-    def _tokenize(self, texts: list[str]) -> list[list[int]]:
-        if self.tokenizer.is_fast:  # the wrapper would also work out each token's place in the text
-            backend = self.tokenizer.backend_tokenizer
-            backend.no_padding()
-            backend.no_truncation()
-            return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=False)]
-        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        return list(encoded["input_ids"])
+    def _learn(self, piece: str) -> Ids:
+        text = piece.replace(CUT, self.anchor)
+        ids = self.words.encode(text) if self.words else np.array(self._tokenize(text), np.int32)
+        self.ids_of[piece] = ids = ids[self.anchor_length * piece.startswith(CUT) :]
+        self.kept_chars += len(piece)
+        return ids
+
+    def _tokenize(self, text: str) -> list[int]:
+        if not self.tokenizer.is_fast:
+            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        backend = self.tokenizer.backend_tokenizer  # the wrapper would also work out each token's place in the text
+        backend.no_padding()
+        backend.no_truncation()
+        ids: list[int] = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
 
 class RunningEncoder:

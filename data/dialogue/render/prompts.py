@@ -6,7 +6,7 @@ from shardtune.data.dialogue.items import Item, Person, Turn
 from shardtune.data.dialogue.render.dialect import Dialect
 from shardtune.data.dialogue.render.encoding import CUT
 from shardtune.data.dialogue.render.prompting import Prompting
-from shardtune.data.dialogue.render.replies import ReplyWriter, Target
+from shardtune.data.dialogue.render.replies import ReplyWriter, Written
 from shardtune.data.dialogue.render.styles import OneMessage, as_chat
 from shardtune.data.dialogue.render.tags import turn_as_text
 from shardtune.data.dialogue.render.template import ChatTemplate
@@ -93,7 +93,7 @@ class Prompter:
         writer = self.writer(prompt, text)
         return text + CUT + writer.lead + writer.dialect.shield(prefix.lstrip(writer.trims[0]))
 
-    def target(self, prompt: Prompt, text: str, sample: Item) -> Target:
+    def target(self, prompt: Prompt, text: str, sample: Item) -> Written:
         """What the model is to generate after `text`, the prompt's own, and the sample's prefix."""
         reply = sample.reply if self.style is as_chat else turn_as_text(sample.reply)
         return self.writer(prompt, text).target(reply, self._tools(prompt), after_prefix=bool(sample.prefix))

@@ -27,7 +27,7 @@ _HALF_A_TAG = re.compile(r"<[^<>\s]*\Z|\[[^\[\]\s]*\Z")
 _LAST_TAG = re.compile(r"<(\w+)>\s*\Z")
 
 
-class Target(NamedTuple):
+class Written(NamedTuple):
     text: str
     cuts: tuple[str, ...] = ()
     """The pieces of the reply that the template has no place for."""
@@ -63,9 +63,9 @@ class ReplyWriter:
         self.closing, self.stop = self._through_stop(closing, between)
         self._lost = cache(self._find_lost)
 
-    def target(self, reply: Turn, tools: str = "", after_prefix: bool = False) -> Target:
+    def target(self, reply: Turn, tools: str = "", after_prefix: bool = False) -> Written:
         if after_prefix:
-            return Target(CUT + self.dialect.shield(reply.text.rstrip(self.trims[1])) + self.closing)
+            return Written(CUT + self.dialect.shield(reply.text.rstrip(self.trims[1])) + self.closing)
         if self.thinks:
             reply = with_thought_apart(reply, may_be_open=bool(self.thought_end))
             # What is left of think tags is text, which the template must not split the reply at.
@@ -78,12 +78,12 @@ class ReplyWriter:
             reply, reasoning = reply._replace(reasoning=""), ""
         if not (reasoning or reply.calls) and self.is_verbatim:
             words = reply.text.lstrip(self.trims[0]).rstrip(self.trims[1])
-            return Target(CUT + self.lead + self.dialect.shield(words) + self.closing, lost)
+            return Written(CUT + self.lead + self.dialect.shield(words) + self.closing, lost)
 
         text = self._written(reply, tools if self.dialect.lists_tools else "")
         pieces = {"words": reply.text.strip(), "reasoning": reasoning} if self.is_verbatim else {}
         missing = (name for name, piece in pieces.items() if self.dialect.shield(piece) not in text)
-        return Target(CUT + text, tuple(dict.fromkeys([*lost, *missing])))
+        return Written(CUT + text, tuple(dict.fromkeys([*lost, *missing])))
 
     @cached_property
     def is_verbatim(self) -> bool:

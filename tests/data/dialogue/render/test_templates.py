@@ -301,3 +301,16 @@ def test_a_sentencepiece_tokenizer_adds_no_space_to_a_target():
     turns = messages("user: a b", "assistant: c a")["messages"]
     [(prompt, target)] = make([{"messages": turns}], template).ids()
     assert prompt + target == template.tokenizer.apply_chat_template(turns)["input_ids"]
+
+
+@given(st.lists(st.text("ab T.'1\n\té\u0301\u3000", max_size=30), max_size=4))
+def test_tokenising_word_by_word_changes_no_id(texts):
+    template = template_of()
+    assert template.encoder.words
+    for text in texts:
+        assert template.encoder.encode(text).tolist() == template.tokenizer.encode(text, add_special_tokens=False)
+
+
+def test_a_tokenizer_with_a_token_of_two_words_is_not_given_single_ones():
+    template = template_of(markers=("<|im_start|>", "<|im_end|>", "high tide"))
+    assert not template.encoder.words
