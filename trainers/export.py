@@ -1,39 +1,22 @@
-"""Model folders, from a running engine's weights, a checkpoint, an adapter or a quantised model."""
+"""Model folders, from a checkpoint, an adapter or a quantised model."""
 
 import logging
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 
-from safetensors import SafetensorError
-from torch import Tensor
-
-from shardtune.configs.errors import RunError, UserError
+from shardtune.configs.errors import UserError
 from shardtune.configs.hub import at_revision, name_and_revision
 from shardtune.configs.train import ExportSettings, ModelSettings, TrainSettings
 from shardtune.data.hub.models import pinned
 from shardtune.data.storage.atomic import replacing
-from shardtune.trainers.checkpoints.folder import Checkpoint
+from shardtune.trainers.checkpoints.folder import Checkpoint, first_whole, named_by
+from shardtune.trainers.checkpoints.model_folder import write_model
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.run_folder import BEST, DESCRIPTION
 from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.export import merge_adapter, write_dequantised
-from shardtune.trainers.tasks import TASKS
 
 log = logging.getLogger(__name__)
-
-
-def write_model(
-    settings: TrainSettings, describe: Callable[[Path], object], weights: dict[str, Tensor], step: int, folder: Path
-) -> None:
-    if not all(tensor.isfinite().all() for tensor in weights.values()):
-        raise RunError(f"The weights at step {step} are not finite, and were not exported.")
-    with replacing(folder, as_folder=True) as draft:
-        describe(draft)
-        try:
-            TASKS[str(settings.task)].write_weights(settings, weights, draft)
-        except SafetensorError as error:
-            raise OSError(error) from error
 
 
 def export(asked: ExportSettings) -> str:
@@ -41,7 +24,7 @@ def export(asked: ExportSettings) -> str:
     if asked.output_dir.exists() and (asked.output_dir.is_file() or any(asked.output_dir.iterdir())):
         raise UserError(f"{asked.output_dir} is not empty. Name a new folder as --output_dir.")
     if asked.checkpoint and not adapter_folder.base_of(asked.checkpoint):
-        return _export_checkpoint(Checkpoint.named_by(asked.checkpoint), asked)
+        return _export_checkpoint(first_whole(named_by(asked.checkpoint)), asked)
     if not asked.checkpoint and not asked.model:
         raise UserError("--checkpoint is required.")
     model = str(asked.checkpoint or adapter_folder.fetched(_located(str(asked.model), asked.revision)))

@@ -2,8 +2,6 @@
 
 import logging
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 
 from shardtune.configs.errors import RunError
 from shardtune.data.examples import Layout
@@ -12,7 +10,6 @@ from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.signals import Signals
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.evaluation import score
-from shardtune.trainers.export import write_model
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.tracking.speed import Speedometer
@@ -32,7 +29,6 @@ class Loop:
     checkpoints: Checkpointer
     signals: Signals
     progress: TrainState
-    model_folder: Path
 
     def run(self) -> None:
         settings, schedule, task, progress = self.plan.settings, self.plan.schedule, self.plan.task, self.progress
@@ -40,6 +36,8 @@ class Loop:
             self.tracker.record(step=0, epoch=0, metrics=self.evaluate())
         elif progress.unrecorded:
             self.conclude_step()
+        elif progress.best_step == progress.step:  # the checkpoint may have been saved where the export failed
+            self.checkpoints.export()
 
         numbers = range(progress.step + 1, schedule.total_steps + 1)
         spans = ((step.epoch, step.positions) for step in map(schedule.step, numbers))
@@ -64,18 +62,14 @@ class Loop:
                 **speedometer.read(batches, task.footprint.flops(batches)),
             }
             self.conclude_step()
-            if step.ends_epoch and settings.checkpoint_each_epoch:
-                self.checkpoints.save()
-            self.checkpoints.save_if_due()
+            self.checkpoints.save_if_due(step.ends_epoch)
 
-        self.checkpoints.save()
-        if progress.best_step is None:
-            self.export()
+        self.checkpoints.finish()
 
     def conclude_step(self) -> None:
         """Evaluate if it is time to, and record the step. A run that is stopped in an evaluation resumes here."""
         progress, step = self.progress, self.plan.schedule.step(self.progress.step)
-        metrics = progress.unrecorded | (self.evaluate() if step.evaluates else {})
+        metrics = progress.unrecorded | (self.evaluate() if step.evaluates else {}) | self.checkpoints.read_wait()
         self.tracker.record(step.number, step.epoch, metrics)
         progress.unrecorded = {}
         if progress.skipped_in_a_row:
@@ -91,16 +85,11 @@ class Loop:
         if scores:
             self.progress.count_evaluation(scores["loss"], self.plan.settings.early_stopping_threshold)
         if self.progress.best_step == self.progress.step:
-            self.export()
+            self.checkpoints.export()
         return {f"val/{name}": score for name, score in scores.items()}
 
-    def export(self) -> None:
-        weights, plan = self.engine.full_weights(), self.plan
-        if self.ranks.is_main:
-            describe = partial(plan.task.describe_model, self.engine.module)
-            write_model(plan.settings, describe, weights, self.progress.step, self.model_folder)
-
     def tolerate_skipped_step(self) -> None:
+        self.checkpoints.check_finite()
         # fp16 finds its loss scale by halving it at each overflow, from 2^16.
         limit = 20 if self.plan.settings.precision == "fp16" else 5
         if self.progress.skipped_in_a_row >= limit:

@@ -3,14 +3,16 @@
 import logging
 import shlex
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.load_modes import place
 from shardtune.trainers.checkpoints.checkpointer import Checkpointer
+from shardtune.trainers.checkpoints.folder import Damaged
 from shardtune.trainers.checkpoints.resume import ResumePoint
 from shardtune.trainers.checkpoints.run_folder import RunFolder
-from shardtune.trainers.checkpoints.state import STATE, RunState
+from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.checkpoints.tensors import load_tensors
 from shardtune.trainers.distributed import torchrun
 from shardtune.trainers.distributed.backends import backends_for
@@ -34,11 +36,13 @@ def run_training(settings: TrainSettings) -> Path:
         resume = ranks.from_main(lambda: _claim(settings, held))
         if ranks.world_size > ranks.local_size and settings.save_checkpoints:
             resume.folder.check_shared(ranks)
+        resume = resume.verified(ranks)
         earlier = resume.earlier.train_settings() if resume.earlier else None
         plan = make_plan(settings, ranks.world_size, smallest_device(ranks), earlier)
         ranks.check_same("data", plan.task.fingerprint)
+        ranks.check_same("commits of the hub", plan.settings.hub_commits)
         state = ranks.from_main(lambda: resume.state(plan))
-        if ended := resume.ended_at(state):
+        if ended := ranks.from_main(lambda: resume.ended_at(state)):
             log.info("This run is finished, after step %d. %s", ended.step, _result(ended, resume.folder))
             return resume.folder.path
 
@@ -46,15 +50,15 @@ def run_training(settings: TrainSettings) -> Path:
             log.info(line)
         resume.announce()
         with explaining_memory(plan.settings), backends_for(plan.settings):
-            interruption = _train(settings, plan, resume, state, ranks)
+            progress, interruption = _train(settings, plan, resume, state, ranks)
     if interruption:
         raise interruption
 
-    if state.progress.best_step == 0:
+    if progress.best_step == 0:
         log.warning(
             "No evaluation beat the untrained model, so that is what was exported. Try a lower --learning_rate."
         )
-    log.info("Done. %s", _result(state.progress, resume.folder))
+    log.info("Done. %s", _result(progress, resume.folder))
     return resume.folder.path
 
 
@@ -68,15 +72,14 @@ def _claim(settings: TrainSettings, held: ExitStack) -> ResumePoint:
 
 def _train(
     settings: TrainSettings, plan: Plan, resume: ResumePoint, state: RunState, ranks: Ranks
-) -> Interrupted | None:
+) -> tuple[TrainState, Interrupted | None]:
     folder, signals, interruption = resume.folder, Signals(ranks, _how_to_go_on(settings, resume.folder)), None
     engine, task, memory = Engine(plan, ranks), plan.task, plan.estimate.memory
     with engine.inference():
         paths = task.probe(engine.module, plan.settings.batch_size, ranks)
     if taken := paths.line():
         log.info("Fast paths: %s.", taken)
-    if resume.checkpoint:
-        load_tensors(engine, resume.checkpoint.folder)
+    resume, state = _load(engine, plan, resume, state)
     needed = memory.peak - memory.weights
     mode = place(task.stored, plan.settings.load_mode, ranks, training_bytes=needed, host_work=task.host_work)
     paths, layout = paths.but(load_mode=mode), plan.layout(ranks.rank, paths)
@@ -85,21 +88,36 @@ def _train(
     ranks.from_main(lambda: folder.begin(state, plan.engine_config, resume.checkpoint))
     if ranks.local_rank == 0:
         torchrun.remember_run_folder(settings, folder.path)
-    checkpointer = Checkpointer(plan, engine, folder, state)
-    checkpointer.check_space()
 
     with signals.deferred():
-        with suppress(Interrupted), MainTracker(plan, paths, folder, state) if ranks.is_main else Tracker() as tracker:
+        with (
+            suppress(Interrupted),
+            MainTracker(plan, paths, folder, state) if ranks.is_main else Tracker() as tracker,
+            Checkpointer(plan, engine, folder, state, resume.checkpoint) as checkpointer,
+        ):
             try:
-                Loop(plan, layout, engine, ranks, tracker, checkpointer, signals, state.progress, folder.model).run()
+                Loop(plan, layout, engine, ranks, tracker, checkpointer, signals, state.progress).run()
             except Interrupted as stop:
-                checkpointer.save()
+                checkpointer.stop()
                 interruption = stop
                 raise  # so that the tracker knows
-            ranks.from_main(lambda: state.write(folder.path / STATE))
+            ranks.from_main(lambda: folder.end(state))
         ranks.wait_for_all()  # torchrun ends all ranks when one leaves
     engine.close()
-    return interruption
+    return state.progress, interruption
+
+
+def _load(engine: Engine, plan: Plan, resume: ResumePoint, state: RunState) -> tuple[ResumePoint, RunState]:
+    """Load the checkpoint, or else the first before it that loads on every rank, and give where that leaves the run."""
+    while resume.checkpoint:
+        try:
+            load_tensors(engine, resume.checkpoint)
+            break
+        except Damaged as damage:
+            resume = resume.fall_back(damage, engine.ranks)
+        state = engine.ranks.from_main(partial(resume.state, plan))
+        resume.announce()
+    return resume, state
 
 
 def _how_to_go_on(settings: TrainSettings, folder: RunFolder) -> str:

@@ -105,11 +105,11 @@ def torchrun(*options, env=None, **flags):
     )
 
 
-def wait_until(condition, is_running):
+def wait_until(condition, is_running, pause=0.05):
     deadline = time.monotonic() + _TIME_LIMIT
     while not condition():
         assert is_running() and time.monotonic() < deadline
-        time.sleep(0.05)
+        time.sleep(pause)
 
 
 def one_node(ranks):

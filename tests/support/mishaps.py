@@ -14,14 +14,22 @@ def before_step(number, action, rank=0):
         update = loop.engine.update
 
         def update_after_mishap(*arguments):
-            if loop.progress.step + 1 == number and loop.ranks.rank == rank:
-                action()
+            if loop.progress.step + 1 == number:
+                wait_for_saves(loop)
+                if loop.ranks.rank == rank:
+                    action()
             return update(*arguments)
 
         loop.engine.update = update_after_mishap
         run(loop)
 
     Loop.run = watched
+
+
+def wait_for_saves(loop):
+    """So that what is on disk at the mishap does not depend on timing."""
+    loop.checkpoints.background.last.exception()
+    loop.ranks.wait_for_all()
 
 
 def on_call(target, count, action, rank=0):
@@ -55,3 +63,12 @@ def stall():
 
 def fail():
     raise ZeroDivisionError("a bug in one rank")
+
+
+def flip_byte(path, share=0.5):
+    """In place, and with the file's time kept, as a failing disk does it."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        offset = int(before.st_size * share)
+        os.pwrite(file.fileno(), bytes([os.pread(file.fileno(), 1, offset)[0] ^ 1]), offset)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,21 +1,28 @@
-"""Saves a run's checkpoints, and says when one is due."""
+"""Saves a run's checkpoints and exports its model, in the background, and says when a checkpoint is due."""
 
 import logging
 import shutil
 import time
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from functools import partial
+from typing import Self
 
-from safetensors import SafetensorError
-
-from shardtune.configs.devices import GIB
 from shardtune.configs.errors import RunError, first_line
-from shardtune.data.storage.atomic import flush_to_disk, link_folder, writing
-from shardtune.trainers.checkpoints.run_folder import BEST, DESCRIPTION, RunFolder
+from shardtune.data.storage.atomic import replacing
+from shardtune.trainers.checkpoints.background import Background
+from shardtune.trainers.checkpoints.draft import Draft, given_up
+from shardtune.trainers.checkpoints.exporter import Export, Exporter
+from shardtune.trainers.checkpoints.finite import first_not_finite
+from shardtune.trainers.checkpoints.folder import Checkpoint
+from shardtune.trainers.checkpoints.room import Room
+from shardtune.trainers.checkpoints.run_folder import RunFolder
+from shardtune.trainers.checkpoints.snapshot import Snapshot
 from shardtune.trainers.checkpoints.state import RunState
-from shardtune.trainers.checkpoints.tensors import save_tensors
-from shardtune.trainers.distributed.failures import lost_contact
+from shardtune.trainers.checkpoints.tensors import take_snapshot
+from shardtune.trainers.distributed.postbox import Postbox
 from shardtune.trainers.engine import Engine
-from shardtune.trainers.estimate.memory import bytes_of
 from shardtune.trainers.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -24,82 +31,154 @@ log = logging.getLogger(__name__)
 class Checkpointer:
     """All ranks call each method together. `state.progress` is the object that the loop keeps up to date."""
 
-    def __init__(self, plan: Plan, engine: Engine, folder: RunFolder, state: RunState) -> None:
-        self.settings, self.task = plan.settings, plan.task
-        self.engine, self.ranks, self.folder, self.state = engine, engine.ranks, folder, state
-        self.saved_step, self.saved_at = state.progress.step, time.monotonic()
+    def __init__(
+        self, plan: Plan, engine: Engine, folder: RunFolder, state: RunState, resumed: Checkpoint | None
+    ) -> None:
+        self.settings, self.engine, self.ranks = plan.settings, engine, engine.ranks
+        self.folder, self.state, self.progress = folder, state, state.progress
+        self.room = Room(plan, folder.checkpoints, self.ranks)
+        self.exporter = Exporter(plan.settings, folder, self.room, resumed)
+        self.background, self.postbox = Background(), Postbox(self.ranks)
+        self.saving = self.exporting = self.background.last
+        self.newest = resumed and resumed.folder
+        self.saved_step, self.saved_at, self.waited = state.progress.step, time.monotonic(), 0.0
 
-        model, settings = plan.estimate.model, plan.settings
-        self.bytes = plan.estimate.checkpoint_bytes
-        is_adapter = settings.use_lora and not settings.merge_lora
-        self.model_bytes = (model.trained if is_adapter else model.parameters) * bytes_of(settings.precision)
+    def __enter__(self) -> Self:
+        if self.ranks.is_main:
+            if self.settings.save_checkpoints:
+                self.room.check_at_start()
+            with replacing(self.folder.description, as_folder=True) as draft:
+                self.engine.task.describe_model(self.engine.module, draft)
+        return self
 
-    def check_space(self) -> None:
-        """Find out now what would otherwise end the run at a save."""
-        if not self.ranks.is_main or not self.settings.save_checkpoints:
-            return
-        stored = len(self.folder.checkpoints.steps())
-        self._require_space(self.bytes + self.model_bytes - max(stored - 1, 0) * self.bytes)  # older ones give way
-        if not stored and self._free() < 2 * self.bytes + self.model_bytes:
-            log.warning(
-                "%s has room for one checkpoint of %.1f GiB. The second needs as much again, or it ends the run.",
-                *(self.folder.path, self.bytes / GIB),
-            )
+    def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
+        """A job that fails still finishes the save in flight, if all ranks do."""
+        self.postbox.give_up_soon()
+        if failure is not KeyboardInterrupt:
+            self.background.last.exception()
+        if self.ranks.is_main:
+            shutil.rmtree(self.folder.description, ignore_errors=True)
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, ends_epoch: bool) -> None:
         interval, minutes = self.settings.checkpoint_interval, self.settings.checkpoint_minutes
         is_late = bool(minutes) and time.monotonic() - self.saved_at >= 60 * minutes
-        if self.ranks.highest(is_late) or (interval and self.state.progress.step % interval == 0):
+        is_due = (interval and self.progress.step % interval == 0) or (
+            ends_epoch and self.settings.checkpoint_each_epoch
+        )
+        has_failed = self.saving.done() and self.saving.exception() is not None  # `save` tells all ranks
+        if self.ranks.highest(is_late or has_failed) or is_due:
             self.save()
 
-    def save(self) -> None:
-        step, checkpoints = self.state.progress.step, self.folder.checkpoints
-        if step == self.saved_step or not self.settings.save_checkpoints:
-            return
-        draft = checkpoints.draft(step)
-        if self.ranks.is_main:
-            if self._free() < self.bytes:
-                checkpoints.keep_newest(1)
-            self._require_space(self.bytes)
+    def save(self, in_place: bool = False) -> None:
+        """Start a checkpoint of this step, unless there is one. With `in_place`, wait until it is whole."""
+        with self._holding_up() as clock:
+            self._on_all_ranks(self.saving.result)
+            if self.progress.step == self.saved_step or not self.settings.save_checkpoints:
+                return
+            self.check_finite()
+            self.room.make()
+            try:
+                snapshot = take_snapshot(self.engine, self.folder.checkpoints.draft(self.progress.step))
+                logs = {path.name: path.read_bytes() for path in self.folder.logs if self.ranks.is_main}
+            except OSError as error:
+                raise given_up(self.folder.checkpoints.draft(self.progress.step), error) from error
+            copy = None if in_place else self._copied(snapshot)
+            draft = Draft(self.folder, deepcopy(self.state), logs, copy or snapshot, self.postbox)
+            self.saving = self.background.start(partial(self._write, draft, clock, clock() if copy else None))
+            self.saved_step, self.saved_at = self.progress.step, time.monotonic()
+            if not copy:
+                self._on_all_ranks(self.saving.result)
+
+    def export(self, in_place: bool = False) -> None:
+        """Start making model/ of this step's weights. A failure is only warned of, until `finish`."""
+        with self._holding_up() as clock:
+            self._on_all_ranks(self.exporting.result)
+            export = Export(deepcopy(self.progress), self.engine.full_weights())
+            # Merging loads a model, which changes the random state and the default type of all threads.
+            in_place |= self.settings.use_lora and self.settings.merge_lora
+            if not in_place and (lack := self.room.lack_on_host(self.room.model_bytes * self.ranks.is_main)):
+                log.warning("Exporting in place, for lack of host memory: %s.", lack)
+                in_place = True
+            if self.ranks.is_main:
+                self.exporting = self.background.start(
+                    partial(self._export, export, clock, None if in_place else clock())
+                )
+            if in_place:
+                self._on_all_ranks(self.exporting.result)
+
+    def stop(self) -> None:
+        """Leave a checkpoint of this step, and nothing in flight."""
+        self.save(in_place=True)
+        self._on_all_ranks(self.exporting.result)
+
+    def finish(self) -> None:
+        """Leave the model too. The checkpoint comes first, so that a failed export costs nothing else."""
+        self.stop()
+        if self.progress.best_step is None:
+            self.export(in_place=True)
         try:
-            self._write(draft)
-        except (OSError, RuntimeError, SafetensorError) as error:
-            if lost_contact(error):
-                raise
-            free = self._free()
-            shutil.rmtree(draft, ignore_errors=True)
-            raise RunError(
-                f"Cannot write the checkpoint {draft} ({first_line(error)}); its volume has {free / GIB:.1f} GiB "
-                "free. Earlier checkpoints are whole: make room, and run the same command again."
-            ) from error
-        self.ranks.wait_for_all()
-        if self.ranks.is_main:
-            log.info("Checkpoint: %s", checkpoints.publish(self.state))
-            checkpoints.keep_newest(self.settings.keep_checkpoints)
-        self.saved_step, self.saved_at = step, time.monotonic()
+            self._on_all_ranks(self.exporter.catch_up)
+        except RunError as error:
+            newest = self.settings.save_checkpoints and self.ranks.from_main(lambda: self.newest)
+            mend = f" The run is saved in {newest}: mend that, and run the same command again." if newest else ""
+            raise RunError(f"{error}{mend}") from error
 
-    def _write(self, draft: Path) -> None:
-        save_tensors(self.engine, draft)
-        if self.ranks.is_main:
-            with writing(draft):
-                (draft / DESCRIPTION).mkdir()
-                self.task.describe_model(self.engine.module, draft / DESCRIPTION)
-                for lines in self.folder.logs:
-                    shutil.copy(lines, draft)
-                if self.state.progress.best_step is not None and self.folder.model.is_dir():
-                    link_folder(self.folder.model, draft / BEST)
-        self.ranks.wait_for_all()
-        if self.ranks.local_rank == 0:
-            flush_to_disk(*draft.rglob("*"))
-
-    def _free(self) -> int:
-        """The free bytes on the checkpoints' own volume, which a link may have put elsewhere."""
-        self.folder.checkpoints.path.mkdir(exist_ok=True)
-        return shutil.disk_usage(self.folder.checkpoints.path).free
-
-    def _require_space(self, needed: int) -> None:
-        if (free := self._free()) < needed:
-            raise RunError(
-                f"{self.folder.checkpoints.path} has {free / GIB:.2f} GiB free, and saving needs {needed / GIB:.2f} "
-                "GiB. Make room and run the same command again, or choose an --output_dir on a larger volume."
+    def check_finite(self) -> None:
+        if name := first_not_finite(self.engine):
+            self._on_all_ranks(self.saving.result)
+            newest = self.ranks.from_main(lambda: self.newest)
+            back = (
+                f"Go back to {newest}, as the same command does" if newest else "There is no checkpoint to go back to"
             )
+            raise RunError(
+                f"The weights or the optimiser's state at step {self.progress.step} are not finite, and were not "
+                f"exported or saved. The first such tensor is {name}. {back}."
+            )
+
+    def read_wait(self) -> dict[str, float]:
+        """The metric of how long training has waited since this was last called."""
+        waited, self.waited = self.waited, 0.0
+        return {"train/save_wait_seconds": waited}
+
+    def _copied(self, snapshot: Snapshot) -> Snapshot | None:
+        """None on all ranks, if any lacks the memory."""
+        copy, lack = None, self.room.lack_on_host(snapshot.bytes_to_copy)
+        try:
+            copy = None if lack else snapshot.copied()
+        except MemoryError as error:
+            lack = first_line(error)
+        if lack := self.ranks.first(lack):
+            log.warning("Saving in place, for lack of host memory: %s.", lack)
+        return None if lack else copy
+
+    def _write(self, draft: Draft, clock: Callable[[], float], waited: float | None) -> None:
+        draft.write_own_part()
+        if self.ranks.is_main:
+            self.newest = draft.publish(self.exporter)
+            log.info("Checkpoint: %s (%s)", self.newest, _times(waited, clock()))
+            self.folder.checkpoints.keep_newest(self.settings.keep_checkpoints)
+
+    def _export(self, export: Export, clock: Callable[[], float], waited: float | None) -> None:
+        if self.exporter.export(export):
+            log.info("Exported the model of step %d (%s)", export.progress.step, _times(waited, clock()))
+
+    def _on_all_ranks(self, work: Callable[[], None]) -> None:
+        """What fails on one rank is raised on all."""
+        failure = None
+        try:
+            work()
+        except RunError as error:
+            failure = str(error)
+        if failure := self.ranks.first(failure):
+            raise RunError(failure)
+
+    @contextmanager
+    def _holding_up(self) -> Iterator[Callable[[], float]]:
+        """Count the time as waited, and give the seconds since its start."""
+        started = time.perf_counter()
+        yield lambda: time.perf_counter() - started
+        self.waited += time.perf_counter() - started
+
+
+def _times(waited: float | None, seconds: float) -> str:
+    return f"training waited {waited or seconds:.2f} s of {seconds:.2f} s"

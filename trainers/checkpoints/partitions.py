@@ -5,7 +5,6 @@ files are mapped, so a rank reads the bytes that it is to own and no others, wha
 """
 
 import json
-import pickle
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -41,16 +40,16 @@ class RankFile:
     """Only the main rank's file lists the weights."""
     loss_scale: dict[str, float]
 
-    def save(self, tensors: dict[str, Tensor], folder: Path, rank: int) -> None:
+    def save(self, tensors: dict[str, Tensor], path: Path) -> None:
         """`tensors` are what the optimiser does not hold: random states, buffers and frozen weights."""
-        save_file(tensors, _rank_path(folder, rank), {"index": json.dumps(vars(self))})
+        save_file(tensors, path, {"index": json.dumps(vars(self))})
 
     @classmethod
     def read(cls, path: Path) -> "RankFile":
         with _reading(path), safe_open(path, "pt") as file:
             index = json.loads(file.metadata()["index"])
-        weights = {name: Weight(*weight) for name, weight in index["weights"].items()}
-        return cls([Piece(*piece) for piece in index["pieces"]], weights, index["loss_scale"])
+            weights = {name: Weight(*weight) for name, weight in index["weights"].items()}
+            return cls([Piece(*piece) for piece in index["pieces"]], weights, index["loss_scale"])
 
 
 class Partitions:
@@ -65,7 +64,7 @@ class Partitions:
         self._buffers: dict[int, list[dict[str, Tensor]]] = {}
 
     def tensors(self, rank: int) -> dict[str, Tensor]:
-        with _reading(path := _rank_path(self.folder, rank)):
+        with _reading(path := rank_path(self.folder, rank)):
             return load_file(path)
 
     def read_into(self, target: Tensor, name: str, start: int, kind: str = "weights") -> None:
@@ -83,6 +82,12 @@ class Partitions:
         """The count of steps that were applied. With none, there are no moments."""
         return float(self._buffers_of(0)[0].get("step", 0))
 
+    def try_reading(self, ranks: range) -> None:
+        """Open these ranks' files, and find their pieces in them."""
+        for name, pieces in self.pieces.items():
+            for piece in (piece for rank, piece in pieces if rank in ranks):
+                self.read_into(torch.empty(1), name, piece.start + piece.length - 1)
+
     def state_dict(self) -> dict[str, Tensor]:
         """The module's state dict, as `Engine.full_weights` gives it."""
         tensors = self.tensors(0)
@@ -98,7 +103,7 @@ class Partitions:
         return self._buffers[rank]
 
 
-def _rank_path(folder: Path, rank: int) -> Path:
+def rank_path(folder: Path, rank: int) -> Path:
     return folder / f"rank-{rank:05}.safetensors"
 
 
@@ -120,5 +125,5 @@ def _load_without_running_code(path: Path) -> Any:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, ValueError, SafetensorError, pickle.UnpicklingError) as error:
-        raise UserError(f"Cannot read {path} ({first_line(error)}). Name an earlier checkpoint.") from error
+    except Exception as error:  # a damaged pickle can raise anything
+        raise UserError(f"Cannot read {path} ({first_line(error)}).") from error

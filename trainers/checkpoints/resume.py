@@ -10,9 +10,10 @@ from typing import Self
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import LENGTH, TrainSettings
-from shardtune.trainers.checkpoints.folder import Checkpoint
+from shardtune.trainers.checkpoints.folder import Checkpoint, Damaged, agreeing_on_damage, first_whole, named_by
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState, model_digest
+from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.plan import Plan
 from shardtune.trainers.train_state import TrainState
 
@@ -22,30 +23,65 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class ResumePoint:
     folder: RunFolder
-    checkpoint: Checkpoint | None
+    untried: list[Path]
+    """The checkpoints that the job may fall back on, in order."""
     is_named: bool
     """--resume names a checkpoint, so the run may be extended."""
-    in_folder: RunState | None
-    """The run that the folder holds, if it has anything to lose."""
+    begun: RunState | None
+    """The run that began in the folder."""
+    has_trained: bool
     origin: str
+    checkpoint: Checkpoint | None = None
 
     @classmethod
     def find(cls, settings: TrainSettings, folder: RunFolder, is_restart: bool) -> Self:
         """Call it on the rank that has claimed the folder. A restarted job goes on from what it saved itself."""
-        begun, has_checkpoints = RunState.in_folder(folder.path), bool(folder.checkpoints.steps())
+        begun, has_checkpoints = folder.begun(), bool(folder.checkpoints.steps())
         if not begun and not has_checkpoints:
             folder.check_holds_nothing_else()
-        has_trained = has_checkpoints or folder.has_steps()
+        has_trained = has_checkpoints or folder.has_steps() or bool(begun and begun.progress.step)
         if settings.resume == "never" and not is_restart and has_trained:
             raise UserError(f"{folder.path} holds a run, and --resume is never. Choose another --output_dir.")
-        in_folder = begun if has_trained else None
         if settings.resume in ("auto", "never"):
-            return cls(folder, folder.checkpoints.newest(), False, in_folder, begun.origin if begun else "")
+            origin = begun.origin if begun else ""
+            return cls(folder, folder.checkpoints.newest_first(), False, begun, has_trained, origin)
         path = Path(settings.resume).expanduser().absolute()
         origin = json.dumps([str(path), *map(settings.given().get, sorted(LENGTH))])
         is_repeated = begun is not None and begun.origin == origin  # then it goes on from what it has saved since
-        checkpoint = (folder.checkpoints.newest() if is_repeated else None) or Checkpoint.named_by(path)
-        return cls(folder, checkpoint, True, in_folder, origin)
+        since = folder.checkpoints.newest_first() if is_repeated else []
+        named = [] if since and not path.exists() else named_by(path)
+        return cls(folder, list(dict.fromkeys(since + named)), True, begun, has_trained, origin)
+
+    def verified(self, ranks: Ranks) -> Self:
+        """At the first untried checkpoint that is whole. All ranks call it together, and share the reading."""
+
+        def open_together(folder: Path) -> Checkpoint:
+            with agreeing_on_damage(folder, ranks):
+                checkpoint = Checkpoint.open(folder, ranks.rank, ranks.world_size)
+            return checkpoint
+
+        if not self.untried:
+            return self
+        try:
+            checkpoint = first_whole(self.untried, open_together)
+        except Damaged as damage:
+            if self.is_named or self.checkpoint:
+                raise self._dead_end(damage) from damage
+            log.warning("Skipped: %s", damage)
+            return self
+        return replace(self, checkpoint=checkpoint, untried=self.untried[self.untried.index(checkpoint.folder) + 1 :])
+
+    def fall_back(self, damage: Damaged, ranks: Ranks) -> Self:
+        """From a checkpoint that did not load. The engine holds a part of it, so the run cannot start again."""
+        if not self.untried:
+            raise self._dead_end(damage) from damage
+        log.warning("Skipped: %s", damage)
+        return self.verified(ranks)
+
+    @property
+    def in_folder(self) -> RunState | None:
+        """The run that the folder holds, if it has anything to lose."""
+        return self.begun if self.has_trained else None
 
     @property
     def earlier(self) -> RunState | None:
@@ -53,23 +89,26 @@ class ResumePoint:
 
     def state(self, plan: Plan) -> RunState:
         """The state to go on from. It is refused if `plan` is not that of the earlier run."""
+        run_id = self.earlier.run_id if self.earlier else secrets.token_hex(6)
         state = RunState(
             settings=plan.settings.model_dump(mode="json") | {"output_dir": str(self.folder.path), "resume": "auto"},
             fingerprint=plan.task.fingerprint,
             data_versions=plan.task.data_versions,
             model_digest=model_digest(plan.settings),
             origin=self.origin,
-            wandb_id=self.earlier.wandb_id if self.earlier else secrets.token_hex(6),
+            wandb_id=(wandb_id := self._wandb_id(run_id)),
+            first_wandb_id=run_id if run_id != wandb_id else "",
             total_steps=plan.schedule.total_steps,
             progress=replace(self.checkpoint.state.progress) if self.checkpoint else TrainState(),
         )
         if self.earlier is None:
             return state
-        if self.in_folder and self.in_folder.wandb_id != state.wandb_id:
+        if self.in_folder and self.in_folder.run_id != run_id:
             raise UserError(f"{self.folder.path} holds another run than that of --resume. Choose another --output_dir.")
         differences = self.earlier.differences(state)
         is_longer = differences.keys() <= LENGTH and state.total_steps >= self.earlier.total_steps
-        if differences and not (is_longer and (self.is_named or state.total_steps == self.earlier.total_steps)):
+        lengths = self.earlier.total_steps, (self.in_folder or self.earlier).total_steps  # it may have been extended
+        if differences and not (is_longer and (self.is_named or state.total_steps in lengths)):
             raise self._refusal(list(differences.values()), is_longer)
         if any(self.earlier.data_versions.get(name, 1) != now for name, now in state.data_versions.items()):
             log.warning(
@@ -81,14 +120,20 @@ class ResumePoint:
         return state
 
     def ended_at(self, state: RunState) -> TrainState | None:
-        """The progress of the folder's run, if it ended there and these settings leave nothing to do."""
+        """The progress of the folder's run, if it ended there and leaves nothing to do or to mend. For one rank."""
         if self.in_folder is None or (self.is_named and state.progress.step != self.in_folder.progress.step):
             return None
         progress, patience = self.in_folder.progress, state.settings["early_stopping_patience"]
         is_over = progress.step >= state.total_steps or progress.is_out_of_patience(patience)
+        if not progress.step or (self.checkpoint and not is_over):
+            return None
+        changed = self.folder.changed_since(self.in_folder)
         if self.checkpoint is None:  # it could only be trained again, over its own model
-            return progress if progress.step else None
-        return progress if is_over and self.folder.model.is_dir() else None
+            return progress
+        for path in filter(Path.exists, changed):
+            self.folder.checkpoints.set_aside(path)
+        has_fallen_back = any(step > state.progress.step for step in self.folder.checkpoints.steps())
+        return None if changed or has_fallen_back or not self.folder.model.is_dir() else progress
 
     def announce(self) -> None:
         if self.checkpoint:
@@ -96,6 +141,19 @@ class ResumePoint:
         elif self.in_folder:
             log.warning("%s has no whole checkpoint, so the run starts again from its first step.", self.folder.path)
         log.info("Run folder: %s", self.folder.path)
+
+    def _wandb_id(self, run_id: str) -> str:
+        """Each folder logs to a wandb run of its own."""
+        if self.begun and self.begun.run_id == run_id:
+            return self.begun.wandb_id
+        return secrets.token_hex(6) if self.earlier else run_id
+
+    def _dead_end(self, damage: Damaged) -> Damaged:
+        if self.is_named:
+            return Damaged(
+                f"{damage} Give --resume an earlier checkpoint, or the run's folder for its newest whole one."
+            )
+        return Damaged(f"{damage} No earlier checkpoint is left. To start again, choose another --output_dir.")
 
     def _refusal(self, differences: list[str], is_longer: bool) -> UserError:
         where = self.checkpoint.folder if self.checkpoint else self.folder.path

@@ -1,5 +1,6 @@
 """A run's folder: where things lie in it, and who may write there."""
 
+import logging
 import secrets
 import shutil
 import time
@@ -11,12 +12,15 @@ from typing import Any, Self
 from shardtune.configs.errors import UserError
 from shardtune.data.storage.atomic import link_folder, lock_folder, replacing, write_json, writing
 from shardtune.trainers.checkpoints.folder import Checkpoint, CheckpointFolder
+from shardtune.trainers.checkpoints.listing import Listing, fault_of
 from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.train_state import TrainState
 
+log = logging.getLogger(__name__)
+
 BEST = "best"
-"""In a checkpoint, the run's model/ as it then was. The weights are hard links, so they seldom take room."""
+"""In a checkpoint, the run's model/ as it then was."""
 DESCRIPTION = "description"
 """In a checkpoint, a model folder without the weights."""
 
@@ -27,6 +31,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
+        self.description = path / f".{DESCRIPTION}"
+        """A job describes its model once, as the background cannot ask a model that is being trained."""
         self.checkpoints = CheckpointFolder(path / "checkpoints")
         self.report = path / "report.html"
         self.paths = path / "paths.json"
@@ -69,6 +75,15 @@ class RunFolder:
                 "resumed. Choose an --output_dir on storage that all nodes share."
             )
 
+    def begun(self) -> RunState | None:
+        """The state of the folder's run. If that is lost, a checkpoint still knows which run this is."""
+        if state := RunState.in_folder(self.path):
+            return state
+        state = next(filter(None, map(RunState.in_folder, reversed(self.checkpoints.steps().values()))), None)
+        if state:
+            log.warning("%s is missing or damaged, and is written again.", self.path / STATE)
+        return state and state.model_copy(update={"progress": TrainState(), "files": {}})
+
     def has_steps(self) -> bool:
         return self.metrics.is_file() and b'"train/loss"' in self.metrics.read_bytes()
 
@@ -76,7 +91,10 @@ class RunFolder:
         stored = (self.path / name for name in ("config.json", "deepspeed.json", STATE))
         ours = (*stored, self.paths, self.metrics, self.model)
         if clash := next((path for path in ours if path.exists()), None):
-            raise UserError(f"{clash} is not a shardtune run's, and would be overwritten. Choose another --output_dir.")
+            raise UserError(
+                f"{clash} is not a shardtune run's, or {self.path / STATE} is missing or damaged. It would be "
+                "overwritten. Choose another --output_dir."
+            )
 
     def begin(self, state: RunState, engine_config: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         """Make the folder what it was at the checkpoint, or at the start."""
@@ -87,9 +105,22 @@ class RunFolder:
             for path in filter(Path.exists, (self.model, self.metrics)):
                 self.checkpoints.set_aside(path)
         self.checkpoints.rewind(state.progress.step)
-        for log in self.logs:
-            with writing(log):
-                log.write_bytes((checkpoint.folder / log.name).read_bytes() if checkpoint else b"")
+        for lines in self.logs:
+            with writing(lines):
+                lines.write_bytes((checkpoint.folder / lines.name).read_bytes() if checkpoint else b"")
         if checkpoint and (checkpoint.folder / BEST).is_dir():
             with replacing(self.model, as_folder=True) as draft:
                 link_folder(checkpoint.folder / BEST, draft)
+
+    def end(self, state: RunState) -> None:
+        listing = Listing(self.path)
+        with writing(self.path):
+            listing.add(filter(Path.exists, [*self.model.glob("*.safetensors"), *self.logs]))
+        state.model_copy(update={"files": listing.sizes, "checksums": listing.checksums}).write(self.path / STATE)
+
+    def changed_since(self, end: RunState) -> list[Path]:
+        """The weights and logs that are not as the finished run left them. Each is named in a warning."""
+        faults = {name: fault_of(self.path / name, size, end.checksums[name]) for name, size in end.files.items()}
+        for name in filter(faults.get, faults):
+            log.warning("%s is not as the run left it: it %s.", self.path / name, faults[name])
+        return [self.path / name for name, fault in faults.items() if fault]

@@ -1,6 +1,7 @@
 """What a run must remember besides tensors, and which settings may change when it goes on."""
 
 import hashlib
+import json
 import os
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +12,10 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.hub import at_revision
 from shardtune.configs.text import reading
 from shardtune.configs.train import ModelSettings, TrainSettings
+from shardtune.data.storage.atomic import write_json
+from shardtune.data.storage.checksums import Checksum
 from shardtune.data.storage.versioned import NewerFormat, Versioned
+from shardtune.trainers.tasks.features import EarlyFeatureSettings
 from shardtune.trainers.train_state import TrainState
 
 STATE = "state.json"
@@ -47,10 +51,30 @@ class RunState(Versioned):
     origin: str = ""
     """What the latest --resume PATH asked for, so that the same command, given again, is known as such."""
     wandb_id: str
+    first_wandb_id: str = ""
+    """That of the folder where the run began, if a --resume PATH has taken it to another."""
     total_steps: int
     progress: TrainState
     files: dict[str, int] = {}
-    """In a checkpoint, the size of each of its other files."""
+    """The size of each of a checkpoint's other files, or of a finished run's weights and logs."""
+    checksums: dict[str, str] = {}
+    """Of the same files. Earlier releases kept none, and still open what has them."""
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any], path: Path) -> Self:
+        state, content = super().parse(stored, path), dict(stored)
+        own = content.pop("checksum", None)
+        if (own or "checksums" in content) and own != _checksum_of(content):
+            raise UserError(f"{path} does not match its checksum.")
+        return state
+
+    def write(self, path: Path) -> None:
+        content = self.model_dump()
+        write_json(path, content | {"checksum": _checksum_of(content)})
+
+    @property
+    def run_id(self) -> str:
+        return self.first_wandb_id or self.wandb_id
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self | None:
@@ -63,7 +87,10 @@ class RunState(Versioned):
             return None
 
     def train_settings(self) -> TrainSettings:
-        """A run from before --lora_experts adapted none."""
+        """A run from before --lora_experts adapted none, and one from before --missing_values read tables otherwise."""
+        began_early = "missing_values" not in self.settings or self.data_versions.get("table") == 1
+        if began_early and self.settings.get("task") == "features":
+            return EarlyFeatureSettings.parse(self.settings)
         return TrainSettings.parse(({"lora_experts": False} if self.settings.get("use_lora") else {}) | self.settings)
 
     def differences(self, now: "RunState") -> dict[str, str]:
@@ -102,6 +129,10 @@ def model_digest(settings: ModelSettings) -> str:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()[:16]
+
+
+def _checksum_of(content: dict[str, Any]) -> str:
+    return Checksum(json.dumps(content).encode()).hexdigest()
 
 
 def _shown(value: object) -> str:

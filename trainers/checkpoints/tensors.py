@@ -6,29 +6,43 @@ import torch
 from torch import Tensor
 
 from shardtune.configs.errors import UserError
+from shardtune.trainers.checkpoints.finite import first_not_finite
+from shardtune.trainers.checkpoints.folder import Checkpoint, Damaged, agreeing_on_damage
 from shardtune.trainers.checkpoints.partitions import DEEPSPEED_TAG, MOMENTS, Partitions, RankFile, Weight
+from shardtune.trainers.checkpoints.snapshot import Snapshot
 from shardtune.trainers.distributed import deepspeed_private
 from shardtune.trainers.distributed.deepspeed_private import full_shape
 from shardtune.trainers.engine import Engine
 
 
-def save_tensors(engine: Engine, folder: Path) -> None:
-    engine.deepspeed.save_checkpoint(folder, DEEPSPEED_TAG, exclude_frozen_parameters=True)
+def take_snapshot(engine: Engine, folder: Path) -> Snapshot:
+    pickles = deepspeed_private.checkpoint_contents(engine.deepspeed, folder, DEEPSPEED_TAG)
     weights, state = _describe(engine), engine.state()
     trained = {name for name, tensor in state.items() if tensor.requires_grad}
     untrained = engine.full_weights([name for name in state if name not in trained and weights[name].source == name])
     buffers = {name: buffer.cpu().clone() for name, buffer in engine.module.named_buffers() if name in state}
-    RankFile(
+    index = RankFile(
         deepspeed_private.own_pieces(engine.deepspeed),
         weights if engine.ranks.is_main else {},
         deepspeed_private.loss_scale(engine.deepspeed),
-    ).save(untrained | buffers | _random_states(engine.ranks.device), folder, engine.ranks.rank)
+    )
+    return Snapshot(
+        folder, engine.ranks.rank, pickles, index, untrained | buffers | _random_states(engine.ranks.device)
+    )
 
 
 @torch.no_grad()
-def load_tensors(engine: Engine, folder: Path) -> None:
-    """Frozen weights are left as the model was loaded with them."""
-    saved, ranks = Partitions(folder), engine.ranks
+def load_tensors(engine: Engine, checkpoint: Checkpoint) -> None:
+    """Frozen weights are left as the model was loaded with them. After `Damaged`, another checkpoint may be loaded."""
+    with agreeing_on_damage(checkpoint.folder, engine.ranks):
+        _read_own_part(engine, Partitions(checkpoint.folder))
+    deepspeed_private.push_master_weights(engine.deepspeed)
+    if not checkpoint.state.checksums and (name := first_not_finite(engine)):  # those releases saved such weights
+        raise Damaged(f"{checkpoint.folder} is of no use: {name} is not finite in it.")
+
+
+def _read_own_part(engine: Engine, saved: Partitions) -> None:
+    ranks = engine.ranks
     saved_name = _saved_names(saved, engine)
 
     masters = deepspeed_private.master_weights(engine.deepspeed)
@@ -39,7 +53,6 @@ def load_tensors(engine: Engine, folder: Path) -> None:
         saved.read_into(masters[buffer][offset : offset + length], saved_name[name], start)
         for moment in MOMENTS if saved.adam_steps() else ():
             saved.read_into(adam[buffer][moment][offset : offset + length], saved_name[name], start, moment)
-    deepspeed_private.push_master_weights(engine.deepspeed)
     deepspeed_private.set_loss_scale(engine.deepspeed, saved.loss_scale)
 
     tensors = saved.tensors(ranks.rank % saved.world_size)

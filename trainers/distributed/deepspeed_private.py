@@ -8,7 +8,7 @@ the names below.
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,13 @@ class Piece(NamedTuple):
 def full_shape(parameter: torch.Tensor) -> torch.Size:
     """A partitioned parameter is an empty tensor that remembers its shape."""
     return torch.Size(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def own_part(parameter: Any, rank: int) -> Tensor:
+    """The values that this rank holds of it, without the padding."""
+    if not hasattr(parameter, "ds_tensor"):
+        return cast(Tensor, parameter)
+    return cast(Tensor, parameter.ds_tensor[: max(parameter.ds_numel - rank * len(parameter.ds_tensor), 0)])
 
 
 def is_partitioned(module: nn.Module) -> bool:
@@ -68,6 +75,20 @@ def release_gathered_weights(engine: Any) -> None:
     """ZeRO-3 keeps some for a backward pass that may not come. The public way to free them also collects garbage."""
     if _is_stage_3(engine):
         engine.optimizer.empty_partition_cache()
+
+
+def checkpoint_contents(engine: Any, folder: Path, tag: str) -> dict[Path, Any]:
+    """What `save_checkpoint` would pickle on this rank, by file. It still writes its small files.
+
+    Its own writers give no checksums, and no say in when a checkpoint counts as whole.
+    """
+    contents: dict[Path, Any] = {}
+    engine.checkpoint_engine.save = lambda state_dict, path: contents.update({Path(path): state_dict})
+    try:
+        engine.save_checkpoint(folder, tag, exclude_frozen_parameters=True)
+    finally:
+        del engine.checkpoint_engine.save
+    return contents
 
 
 def optimizer_file(folder: Path, rank: int) -> Path:
@@ -121,6 +142,11 @@ def _stage_3_pieces(engine: Any) -> Iterator[Piece]:
             if (length := min(size, parameter.ds_numel - start)) > 0:
                 yield Piece(engine.param_names[parameter], start, length, buffer, offset)
             offset += size
+
+
+def adam_state(engine: Any, master: Tensor) -> dict[str, Tensor]:
+    """It is empty before the first step."""
+    return dict(engine.optimizer.optimizer.state.get(master, {}))
 
 
 def start_adam_state(engine: Any, master: Tensor, steps: float, moments: Sequence[str]) -> dict[str, Tensor]:

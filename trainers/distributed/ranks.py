@@ -127,6 +127,10 @@ class Ranks:
         dist.all_gather_object(values, value)
         return values
 
+    def first(self, complaint: str | None) -> str | None:
+        """That of the lowest rank which has one."""
+        return next(filter(None, self.gather(complaint)), None)
+
     def from_main(self, work: Callable[[], T]) -> T:
         """What `work` gives on the main rank, which alone does it."""
         return cast(T, self.gather(work() if self.is_main else None)[0])

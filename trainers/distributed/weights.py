@@ -1,11 +1,12 @@
 """What a module's weights are like, also where ZeRO-3 has partitioned them."""
 
+import math
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, repeat
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -14,6 +15,11 @@ from shardtune.trainers.distributed.deepspeed_private import full_shape, is_part
 
 def count_parameters(module: nn.Module) -> int:
     return sum(full_shape(parameter).numel() for parameter in module.parameters())
+
+
+def is_finite(values: Tensor) -> bool:
+    """Several times as fast as `isfinite`, and it takes no memory."""
+    return not (values.is_floating_point() and values.numel()) or all(map(math.isfinite, values.aminmax()))
 
 
 def gathered(weights: Iterable[nn.Parameter], changes: bool = False) -> AbstractContextManager[None]:

@@ -13,18 +13,10 @@ from tests.support import tiny
 from tests.support.jobs import Job, train
 from tests.support.mishaps import before_step, die, on_call, signal_self
 from tests.support.reference import small_buckets
+from tests.support.same_run import assert_same_run
 from tests.support.tasks import flags_of
 
 pytestmark = pytest.mark.multiprocess
-
-FIGURES = ("step", "epoch", "train/loss", "train/lr", "train/grad_norm", "val/loss")
-
-
-def assert_same_run(found, unbroken, tolerance=0.0):
-    for name in FIGURES:
-        assert found.column(name) == pytest.approx(unbroken.column(name), abs=tolerance, rel=tolerance), name
-    [weights, expected] = (load_file(next(run.folder.glob("model/*.safetensors"))) for run in (found, unbroken))
-    torch.testing.assert_close(weights, expected, atol=tolerance, rtol=0)
 
 
 def stop_in(step, ranks=2, number=signal.SIGTERM, **flags):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shardtune.trainers.checkpoints.folder import CheckpointFolder
+from shardtune.trainers.checkpoints.folder import CheckpointFolder, first_whole, named_by
 from tests.support.jobs import Job, train
 from tests.support.mishaps import before_step, die, fail, signal_self, stall
 from tests.support.reference import small_buckets
@@ -29,7 +29,7 @@ def failed(setup, ranks=2, **flags):
 
 
 def newest_step(job):
-    return CheckpointFolder(job.folder / "checkpoints").newest().state.progress.step
+    return first_whole(named_by(job.folder)).state.progress.step
 
 
 def test_a_rank_that_raises_ends_the_others_with_its_cause(models):

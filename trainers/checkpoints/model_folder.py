@@ -1,0 +1,42 @@
+"""Writes a model's folder, all of it or nothing, from weights in host memory."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from shardtune.configs.errors import RunError
+from shardtune.configs.train import TrainSettings
+from shardtune.data.storage.atomic import replacing
+from shardtune.trainers.checkpoints.listing import Listing, files_in
+from shardtune.trainers.distributed.weights import is_finite
+from shardtune.trainers.tasks import TASKS
+
+
+def write_model(
+    settings: TrainSettings, describe: Callable[[Path], object], weights: dict[str, Tensor], step: int, folder: Path
+) -> dict[str, str]:
+    """Give the checksums of the files, which are safely on disk."""
+    if name := next((name for name, tensor in weights.items() if not is_finite(tensor)), None):
+        raise RunError(f"The weights at step {step} are not finite, and were not exported. The first such is {name}.")
+    with replacing(folder, as_folder=True) as draft:
+        describe(draft)
+        try:
+            with nullcontext() if settings.use_lora else _stating_no_dtype(draft / "config.json"):
+                TASKS[str(settings.task)].write_weights(settings, weights, draft)
+        except SafetensorError as error:
+            raise OSError(error) from error
+        (listing := Listing(draft)).add(files_in(draft))
+    return listing.checksums
+
+
+@contextmanager
+def _stating_no_dtype(config: Path) -> Iterator[None]:
+    """transformers makes a config's type the default of all threads while it builds a model, even an empty one."""
+    stated = config.read_bytes()
+    config.write_text(json.dumps(json.loads(stated) | {"dtype": None, "torch_dtype": None}))
+    yield
+    config.write_bytes(stated)
