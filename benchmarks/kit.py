@@ -19,7 +19,7 @@ PIP = [sys.executable, "-m", "pip", "--quiet"]
 
 _FROM_SOURCE = ["deepspeed"]  # as pure Python: none of its ops is needed
 _WHEELS = [
-    *("hjson", "platformdirs", "xopen", "isal", "zlib-ng", "backports.zstd"),
+    *("hjson", "platformdirs", "xopen", "isal", "zlib-ng", "backports.zstd", "xxhash"),
     *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("wandb", "cwevals", "distro", "sniffio", "opentelemetry-api", "opentelemetry-sdk", "opentelemetry-proto"),
     *("opentelemetry-exporter-otlp-proto-common", "opentelemetry-semantic-conventions"),

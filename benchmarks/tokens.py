@@ -10,22 +10,27 @@ import tempfile
 import time
 import tracemalloc
 from functools import partial
-from itertools import count, cycle, islice
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.measure import CORPORA, best_seconds, print_table, run_measured
+from benchmarks.turns import median_seconds
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate
 from shardtune.data.examples import Layout
+from shardtune.data.storage.block_checksums import ChecksumWriter
 from shardtune.data.storage.cache import SETTLED_SECONDS
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.data.tokens.corpus import open_corpus
+from shardtune.data.tokens.manifest import TokenManifest, checksums_path, manifest_path
 from shardtune.data.tokens.preparation import prepare_shards
+from shardtune.data.tokens.stream import Stream
 from shardtune.data.tokens.windows import Windows
+from shardtune.data.tokens.writer import BLOCK_BYTES, write_shards
 
 VOCAB_SIZE, LENGTH, BATCH_SIZE, WINDOWS_A_STEP = 50_257, 1024, 16, 512
 
@@ -62,7 +67,7 @@ def prepare(folder, scale):
         "`prepare`, JSON Lines": partial(prepare_file, "text.jsonl"),
         "`prepare`, one text file": partial(prepare_file, "text.txt"),
     }
-    seconds = {name: best_seconds(work, repeats=2) for name, work in ways.items()}
+    seconds = dict(zip(ways, median_seconds(ways.values(), turns=3), strict=True))
     own = next(iter(seconds.values()))
     rows = [[name, f"{tokens / each / 1e6:.2f}", f"{own / each:.0%}"] for name, each in seconds.items()]
     print_table([f"{tokens:,} tokens", "M tokens/s", "of the tokenizer's"], rows)
@@ -76,38 +81,54 @@ def prepare(folder, scale):
     print_table(["`prepare` as a command", "seconds", "peak private MiB"], rows)
 
 
-def windows_of(folder, seed):
-    corpus = open_corpus(TrainSettings.parse({"data": folder, "val_ratio": 0}), VOCAB_SIZE, get_tokenizer=None)
-    return Windows(corpus.train, LENGTH, VOCAB_SIZE, seed)
+def corpus_of(data):
+    return open_corpus(TrainSettings.parse({"data": data, "val_ratio": 0}), VOCAB_SIZE, get_tokenizer=None)
 
 
-def loader(folder, scale, steps=40):
-    ids = np.random.default_rng(0).integers(VOCAB_SIZE, size=int(200e6 * max(scale, 0.2)), dtype=np.uint16)
+def write_set(folder, ids, shards):
+    """With a manifest and checksums, as `prepare` writes them. The folder bare holds links to the shards alone."""
+    bare = folder / "bare"
+    bare.mkdir(parents=True)
+    checksums = ChecksumWriter(checksums_path(manifest_path(folder, "web")), BLOCK_BYTES)
+    written = write_shards([ids], ids.dtype, folder, len(ids) // shards, checksums)
+    for shard in written:
+        path = (folder / shard.file).rename(folder / f"web_train_{shard.file}")
+        (bare / path.name).hardlink_to(path)
+        shard.file = path.name
+    facts = {"tokenizer": "gpt2", "vocab_size": VOCAB_SIZE, "vocab_sha256": "", "end_of_text_id": 0, "dtype": "uint16"}
+    facts |= {"documents": 1, "dropped": {}, "total_tokens": len(ids), "shards": written}
+    TokenManifest(**facts, checksums=checksums.finish()).write(manifest_path(folder, "web"))
+    return [corpus_of(place / "*.npy").train.shards for place in (folder, bare)]
+
+
+def loader(folder, scale, turns=5):
+    rng = np.random.default_rng(0)
+    ids = rng.integers(VOCAB_SIZE, size=int(200e6 * max(scale, 0.2)), dtype=np.uint16)
     ids.tofile(folder / "train.bin")
 
-    def as_nanogpt(rng):
-        """Its `get_batch`, on NumPy alone."""
-        for _ in range(steps * WINDOWS_A_STEP // BATCH_SIZE):
+    def as_nanogpt():
+        """Its `get_batch`, on NumPy alone, for a tenth of an epoch."""
+        for _ in range(len(ids) // LENGTH // BATCH_SIZE // 10):
             data = np.memmap(folder / "train.bin", np.uint16, "r")
             starts = rng.integers(len(data) - LENGTH, size=BATCH_SIZE)
             for shift in (0, 1):
                 np.stack([data[start + shift : start + shift + LENGTH].astype(np.int64) for start in starts])
 
-    def as_ours(windows, epochs):
-        epoch = next(epochs)
-        for start in range(0, steps * WINDOWS_A_STEP, WINDOWS_A_STEP):
-            windows.rank_batches(epoch, range(start, start + WINDOWS_A_STEP), Layout(BATCH_SIZE))
+    def first_epoch(shards, seed):
+        """Nothing is open or verified yet."""
+        windows = Windows(Stream.of(shards), LENGTH, VOCAB_SIZE, seed)
+        for start in range(0, len(windows), WINDOWS_A_STEP):
+            windows.rank_batches(1, range(len(windows))[start : start + WINDOWS_A_STEP], Layout(BATCH_SIZE))
 
-    ways = {"nanoGPT's `get_batch`, 1 file": partial(as_nanogpt, np.random.default_rng(0))}
+    [seconds] = median_seconds([as_nanogpt], turns)
+    rows = [["nanoGPT's `get_batch`, 1 file", f"{len(ids) / 10 / seconds / 1e6:.0f}", "", ""]]
     for shards in (1, 100, 10_000):
-        (folder / str(shards)).mkdir()
-        for index, part in enumerate(np.array_split(ids, shards)):
-            np.save(folder / str(shards) / f"part_{index}.npy", part)
+        sets = write_set(folder / str(shards), ids, shards)
         for order, seed in (("shuffled", 0), ("in sequence", None)):
-            ways[f"shards: {shards:,}, {order}"] = partial(as_ours, windows_of(folder / str(shards), seed), count(1))
-    tokens = steps * WINDOWS_A_STEP * LENGTH
-    rows = [[name, f"{tokens / best_seconds(work) / 1e6:.0f}"] for name, work in ways.items()]
-    print_table([f"{len(ids):,} warm tokens", "M tokens/s"], rows)
+            checked, bare = median_seconds([partial(first_epoch, each, seed) for each in sets], turns)
+            rates = [f"{len(ids) / each / 1e6:.0f}" for each in (checked, bare)]
+            rows.append([f"shards: {shards:,}, {order}", *rates, f"{checked / bare - 1:.0%}"])
+    print_table([f"an epoch of {len(ids):,} warm tokens", "M tokens/s", "without checksums", "their cost"], rows)
 
 
 def opening(folder, scale):
@@ -119,7 +140,8 @@ def opening(folder, scale):
         made = shards
 
         def first_step():
-            windows_of(folder, seed=0).rank_batches(1, range(WINDOWS_A_STEP), Layout(BATCH_SIZE))
+            windows = Windows(corpus_of(folder).train, LENGTH, VOCAB_SIZE, seed=0)
+            windows.rank_batches(1, range(WINDOWS_A_STEP), Layout(BATCH_SIZE))
 
         plain = best_seconds(lambda: [len(np.load(path, mmap_mode="r")) for path in folder.iterdir()], repeats=2)
         seconds = best_seconds(first_step, repeats=2)

@@ -15,7 +15,8 @@ from shardtune.configs.features import SHUFFLE_WINDOW
 from shardtune.data.examples import Layout
 from shardtune.data.features.loader import FeatureExamples
 from shardtune.data.features.selection import Split
-from shardtune.data.features.shards import LABELS, REAL_ROWS, ShardSet
+from shardtune.data.features.shards import LABELS, REAL_ROWS
+from shardtune.data.features.unguarded import open_verified
 from shardtune.data.io.prefetch import map_ahead
 from shardtune.data.storage.rows import Array, Rows
 
@@ -26,7 +27,7 @@ class ShardDataset(Dataset[Pair]):
     """All shards of a folder as one data set of (features, label). Several inputs come as a dict by name."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        shards = ShardSet.open(Path(folder).expanduser())
+        shards = open_verified(Path(folder).expanduser())
         self.classes = shards.classes
         """For text labels, the text that each number stands for."""
         self.categories = {name: {it.column: it.values for it in shards.categories(name)} for name in shards.inputs}

@@ -18,6 +18,9 @@ from shardtune.data.storage.rows import Rows, on_host
 
 Augment = Callable[[dict[str, NDArray[Any]], np.random.Generator], Mapping[str, Any]]
 
+_MOST_TO_STAY_MAPPED, _MOST_BYTES_TO_STAY_MAPPED = 64, 4 << 30
+"""The shards of an array within both limits are mapped and read ahead once, and not in every epoch."""
+
 
 @dataclass
 class FeatureExamples:
@@ -37,7 +40,8 @@ class FeatureExamples:
         self._ordering, self._augmenting = threading.Lock(), threading.Lock()
         self._length = int(self.selection.sizes(1).sum())
         for rows in self.arrays.values() if self.window else ():
-            rows.keep_mapped = (self.window or 0) + 2
+            is_small = len(rows.parts) <= _MOST_TO_STAY_MAPPED and rows.nbytes <= _MOST_BYTES_TO_STAY_MAPPED
+            rows.keep_mapped = len(rows.parts) if is_small else (self.window or 0) + 2
 
     def __len__(self) -> int:
         return self._length
@@ -76,7 +80,7 @@ class FeatureExamples:
 
     def _read_ahead(self, shard: int) -> None:
         for rows in self.arrays.values():
-            rows.read_ahead(rows.starts[shard], rows.starts[shard + 1])
+            rows.read_ahead(shard)
 
 
 def _augmented(batch: Batch, augment: Augment, seeds: list[tuple[int, int, int]]) -> Batch:

@@ -10,25 +10,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, in_units, listed, suggestion
-from shardtune.configs.features import LabeledTableSettings, ShardSettings, sampling_factors
+from shardtune.configs.features import sampling_factors
 from shardtune.configs.train import FeatureDataSettings
 from shardtune.data.features.categories import Categorical
+from shardtune.data.features.opening import TABLE_VERSION, open_sets
 from shardtune.data.features.selection import Indices, Resampled, Split, apportion
-from shardtune.data.features.sharding import write_shards
-from shardtune.data.features.shards import LABELS, MANIFEST, VAL_FOLDER, FeatureManifest, ShardSet, differing_columns
-from shardtune.data.features.sources import open_for_sharding
+from shardtune.data.features.shards import LABELS, ShardSet, differing_columns
 from shardtune.data.features.spelling import places_among
 from shardtune.data.features.survey import MASK_GROUPS, Target, find_target, mean_and_spread, write_groups
-from shardtune.data.storage.cache import cached, content_digest
+from shardtune.data.storage.cache import cached
 from shardtune.data.storage.free_memory import free_on_host
 from shardtune.data.storage.stored_array import StoredArray
 
 log = logging.getLogger(__name__)
 
-_MOST_BYTES_TO_SHARD_UNASKED = 2 << 30
 _ORDER_BYTES = 48
 """What shuffling takes for each row in the window."""
-_TABLE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -50,13 +47,14 @@ class PreparedFeatures:
 
 
 def prepare_features(
-    settings: FeatureDataSettings, standardize: bool, known: Sequence[Categorical] | None = None
+    settings: FeatureDataSettings,
+    standardize: bool,
+    known: Sequence[Categorical] | None = None,
+    table_version: int = TABLE_VERSION,
 ) -> PreparedFeatures:
     """`known` are the categorical columns of the model that training goes on from."""
-    shards = _open(settings.data, settings.labels, settings, "--data", known)
-    if shards.manifest:
-        shards.manifest.warn_of_twins(settings.data[0])
-    train, val = _split(shards, _own_validation(shards, settings), settings)
+    shards, own_validation = open_sets(settings, known, table_version)
+    train, val = _split(shards, own_validation, settings)
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
     relabel = _compare(*sets) if len(sets) > 1 else None
     has_several_columns = shards.manifest and len(shards.manifest.label_column) > 1  # whole numbers are no mask there
@@ -89,59 +87,6 @@ def prepare_features(
         resampled = Resampled(train.split, groups, _factors(settings, target), settings.seed)
         _check_sampling(resampled, settings.shuffle_window)
     return PreparedFeatures(train, val, relabel, resampled, target, scaling)
-
-
-def _open(
-    paths: Sequence[Path],
-    labels: Path | None,
-    settings: FeatureDataSettings,
-    flag: str,
-    known: Sequence[Categorical] | None,
-) -> ShardSet:
-    """A shard folder as it is. A single file is sharded into the cache."""
-    if len(paths) > 1:
-        raise UserError(f"{flag} takes one shard folder or one file for features. `shard` joins several inputs.")
-    [path] = paths
-    if path.is_dir() or path.name == MANIFEST:
-        shards = ShardSet.open(path if path.is_dir() else path.parent)
-        if labels:
-            raise UserError(f"The shards in {shards.folder} have their own labels. To use {labels}, run `shard` again.")
-        return shards
-    files = [file for file in (path, labels) if file and file.is_file()]
-    if (size := sum(file.stat().st_size for file in files)) > _MOST_BYTES_TO_SHARD_UNASKED:
-        raise UserError(f"{path} is too large ({in_units(size)}) to copy into the cache. Run `shardtune shard` on it.")
-    if labels and labels not in files:
-        raise UserError(f"--labels {labels} is not a file. For other kinds of labels, run `shardtune shard` first.")
-    columns = settings.model_dump(include=LabeledTableSettings.model_fields.keys() - {"verbose"})
-
-    def build(folder: Path) -> dict[str, Any]:
-        sharding = ShardSettings(features=[str(path)], labels=labels, output_dir=folder, **columns)
-        sources = open_for_sharding(sharding.features, labels, sharding, known)
-        manifest = write_shards(sources, sharding, folder, "--cache_dir")
-        (folder / MANIFEST).unlink()  # the cache has a file of that name, which keeps what this one held
-        return {"shards": manifest.model_dump()}
-
-    key = {"shards": [content_digest(file, settings.cache_dir) for file in files]} | columns
-    key |= {} if known is None else {"known": [each.model_dump() for each in known]}
-    entry = cached(settings.cache_dir, path.stem, 0, None, key, build, table=_TABLE_VERSION)
-    return replace(
-        ShardSet.open(entry.folder, FeatureManifest.model_validate(entry.facts["shards"])), cache_entry=entry
-    )
-
-
-def _own_validation(shards: ShardSet, settings: FeatureDataSettings) -> ShardSet | None:
-    if settings.val_data:
-        if (path := settings.val_data[0]).suffix.lower() == ".npy":
-            raise UserError(f"--val_data {path} has no labels. Run `shardtune shard` on it, and give that folder.")
-        if shards.manifest and not settings.missing_values:
-            settings = settings.model_copy(update={"missing_values": shards.manifest.missing_values})
-        return _open(settings.val_data, None, settings, "--val_data", shards.categories(next(iter(shards.inputs))))
-    if shards.manifest and shards.manifest.val_rows and settings.val_ratio:
-        tail = ShardSet.open(shards.folder / VAL_FOLDER)
-        if not tail.manifest or tail.manifest.arrays != shards.manifest.arrays:
-            raise UserError(f"{tail.folder} was not made together with {shards.folder}. Make the shards again.")
-        return tail
-    return None
 
 
 def _split(shards: ShardSet, own: ShardSet | None, settings: FeatureDataSettings) -> tuple[Part, Part | None]:

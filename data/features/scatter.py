@@ -5,8 +5,7 @@ bucket, inside the shard file itself. The second reads each bucket, puts its row
 """
 
 import tempfile
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -17,6 +16,8 @@ from numpy.typing import NDArray
 from shardtune.data.features.conversion import Conversion
 from shardtune.data.io.prefetch import map_ahead
 from shardtune.data.io.progress import progress
+from shardtune.data.storage.block_checksums import ChecksumWriter
+from shardtune.data.storage.checksums import crc32
 from shardtune.data.storage.stored_array import write_npy_header
 
 CHUNK_BYTES = 128 << 20
@@ -36,29 +37,35 @@ class _Bucket:
     start: int
     """The position of the bucket's first row in the whole output."""
     rows: int
+    header: bytes | None
+    """In a shard's last bucket, that shard's."""
 
 
 def scatter(
-    conversion: Conversion, shards: Sequence[tuple[Path, int]], positions: Callable[[int, int], NDArray[np.int64]]
+    conversion: Conversion,
+    shards: Sequence[tuple[Path, int]],
+    positions: Callable[[int, int], NDArray[np.int64]],
+    checksums: Mapping[Path, ChecksumWriter],
 ) -> str:
-    """Write the `shards`, each a file and its count of rows, and return a checksum of their content.
+    """Write the `shards`, each a file and its count of rows, and return one checksum of all their rows.
 
     `positions(start, stop)` says where those source rows go, counting through all shards; -1 leaves a row out.
+    `checksums` has a writer for each folder of shards.
     """
     buckets = list(_create(conversion, shards))
     with tempfile.TemporaryFile(dir=shards[0][0].parent) as slots:
         _distribute(conversion, buckets, positions, slots)
-        return _put_in_order(conversion, buckets, slots)
+        return _put_in_order(conversion, buckets, slots, checksums)
 
 
 def _create(conversion: Conversion, shards: Sequence[tuple[Path, int]]) -> Iterator[_Bucket]:
     most, start = max(1, BUCKET_BYTES // (conversion.row_bytes + _INDEX_BYTES)), 0
     for path, rows in shards:
         with path.open("wb") as file:
-            write_npy_header(file, conversion.dtype, (rows, *conversion.source.shape[1:]))
-            offset = file.tell()
+            header = write_npy_header(file, conversion.dtype, (rows, *conversion.source.shape[1:]))
         for first in range(0, rows, most):
-            yield _Bucket(path, offset + first * conversion.row_bytes, start + first, min(most, rows - first))
+            offset, is_last = len(header) + first * conversion.row_bytes, first + most >= rows
+            yield _Bucket(path, offset, start + first, min(most, rows - first), header if is_last else None)
         start += rows
 
 
@@ -91,7 +98,9 @@ def _distribute(
     assert filled == [bucket.rows for bucket in buckets]
 
 
-def _put_in_order(conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[bytes]) -> str:
+def _put_in_order(
+    conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[bytes], checksums: Mapping[Path, ChecksumWriter]
+) -> str:
     def read(bucket: _Bucket) -> NDArray[Any]:
         arrived = np.fromfile(bucket.path, np.uint8, bucket.rows * conversion.row_bytes, offset=bucket.offset)
         return arrived.view((np.void, conversion.row_bytes))
@@ -107,6 +116,9 @@ def _put_in_order(conversion: Conversion, buckets: Sequence[_Bucket], slots: IO[
                 with bucket.path.open("r+b") as file:
                     file.seek(bucket.offset)
                     file.write(rows.view(np.uint8).data)
-            checksum = zlib.crc32(rows.view(np.uint8).data, checksum)
+            checksum = crc32(rows.view(np.uint8).data, checksum)
+            checksums[bucket.path.parent].add(rows)
+            if bucket.header:
+                checksums[bucket.path.parent].end_shard(bucket.header)
             bar.update(bucket.rows)
     return f"crc32:{checksum:08x}"

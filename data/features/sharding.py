@@ -14,21 +14,14 @@ from shardtune.configs.errors import UserError, in_units
 from shardtune.configs.features import ShardSettings
 from shardtune.data.features.arrays import Source
 from shardtune.data.features.conversion import Conversion
+from shardtune.data.features.manifest import MANIFEST, VAL_FOLDER, ArrayFacts, FeatureManifest, read_manifest
 from shardtune.data.features.scatter import SLOT, scatter
-from shardtune.data.features.shards import (
-    ARRIVING,
-    LABELS,
-    MANIFEST,
-    VAL_FOLDER,
-    ArrayFacts,
-    FeatureManifest,
-    read_manifest,
-    shard_files,
-    shard_name,
-)
+from shardtune.data.features.shards import ARRIVING, LABELS, shard_files, shard_name
 from shardtune.data.features.sources import file_of, named_paths, open_for_sharding
 from shardtune.data.order import shuffled
 from shardtune.data.storage.atomic import staging
+from shardtune.data.storage.block_checksums import CHECKSUMS, ChecksumWriter
+from shardtune.data.storage.versioned import NewerFormat
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +29,8 @@ MOST_SHARDS = 100_000
 
 _DRAFT = ".shardtune-draft"
 _BYTES_PER_FILE = 4096
+_BLOCK_BYTES = 1 << 17
+"""The bytes under one checksum. xxhash lets other threads run only while it hashes more than 64 KiB."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +102,9 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
         (folder / VAL_FOLDER).mkdir()
 
     facts = {}
+    checksums = {place: ChecksumWriter(place / CHECKSUMS, _BLOCK_BYTES) for place in (folder, folder / VAL_FOLDER)}
     for name, conversion in reversed(conversions.items()):  # the labels first: a fault in them shows in seconds
-        checksum = scatter(conversion, placement.shards(folder, name), placement.positions)
+        checksum = scatter(conversion, placement.shards(folder, name), placement.positions, checksums)
         if note := conversion.note():
             log.warning(note)
         facts[name] = ArrayFacts(
@@ -127,11 +123,13 @@ def write_shards(sources: Mapping[str, Source], settings: ShardSettings, folder:
         classes=sources[LABELS].classes,
         unlabeled_rows=sources[LABELS].unlabeled,
         val_rows=placement.val,
+        checksums=checksums[folder].finish(),
         **settings.model_dump(include=set(FeatureManifest.model_fields)),
     )
     if placement.val:
         of_head = dict.fromkeys(("val_rows", "val_gap", "unlabeled_rows"), 0)
-        tail = manifest.model_copy(update={"rows": placement.val, "shuffled": False} | of_head)
+        own = {"rows": placement.val, "shuffled": False, "checksums": checksums[folder / VAL_FOLDER].finish()}
+        tail = manifest.model_copy(update=own | of_head)
         tail.write(folder / VAL_FOLDER / MANIFEST)
     manifest.write(folder / MANIFEST)
     return manifest
@@ -142,7 +140,7 @@ def _check_folder(settings: ShardSettings) -> None:
     if folder.exists() and not folder.is_dir():
         raise UserError(f"--output_dir {folder} is a file. Name a folder.")
     for place in (folder, folder / VAL_FOLDER) if settings.val_tail else (folder,):
-        if (place / MANIFEST).exists() and not read_manifest(place):
+        if (place / MANIFEST).exists() and not _is_ours(place):
             raise UserError(f"{place / MANIFEST} belongs to other data. Choose another --output_dir.")
     older = [file.resolve() for file in _older_set(folder, settings.val_tail > 0)]
     if older and not settings.overwrite and not (folder / ARRIVING).exists():
@@ -156,14 +154,20 @@ def _check_folder(settings: ShardSettings) -> None:
 
 def _older_set(folder: Path, needs_val_folder: bool) -> list[Path]:
     """The files of the set in `folder`. A folder val is part of it only if `shard` wrote that, or is about to."""
-    manifest = read_manifest(folder)
-    has_val = needs_val_folder or (manifest and manifest.val_rows)
+    try:
+        has_val = needs_val_folder or bool((manifest := read_manifest(folder)) and manifest.val_rows)
+    except NewerFormat:
+        raise
+    except UserError:  # a damaged set is there to be replaced
+        has_val = False
     places = [folder / VAL_FOLDER, folder] if has_val else [folder]
-    return [
-        file
-        for place in places
-        for file in (*shard_files(place), *([place / MANIFEST] if read_manifest(place) else []))
-    ]
+    described = [place / name for place in places if _is_ours(place) for name in (MANIFEST, CHECKSUMS)]
+    return [file for place in places for file in shard_files(place)] + list(filter(Path.exists, described))
+
+
+def _is_ours(folder: Path) -> bool:
+    """Whether `shard` wrote the manifest, which may be damaged by now."""
+    return (folder / CHECKSUMS).exists() or read_manifest(folder) is not None
 
 
 def _check_space(conversions: Mapping[str, Conversion], placement: _Placement, folder: Path, flag: str) -> None:

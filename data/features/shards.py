@@ -7,23 +7,19 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.files import read_config
 from shardtune.configs.text import reading
 from shardtune.data.features.categories import Categorical
-from shardtune.data.features.spelling import warn_of_twins
+from shardtune.data.features.manifest import MANIFEST, FeatureManifest, read_manifest
+from shardtune.data.storage.block_checksums import CHECKSUMS, ChecksumFile
 from shardtune.data.storage.rows import Rows
 from shardtune.data.storage.stored_array import StoredArray
-from shardtune.data.storage.versioned import Versioned
 
-MANIFEST = "manifest.json"
-VAL_FOLDER = "val"
 ARRIVING = ".shardtune-arriving"
 """A marker that stands in the folder while new shards are moved in."""
 
@@ -34,46 +30,6 @@ REAL_ROWS = "real_rows"
 SHARD_NAME = re.compile(r"([A-Za-z]\w*)_shard_(\d+)\.npy", re.ASCII)
 
 _SAMPLED_BLOCKS, _BLOCK_BYTES = 4, 1 << 14
-
-
-class ArrayFacts(BaseModel):
-    dtype: str
-    row_shape: tuple[int, ...]
-    checksum: str
-    not_finite: int = 0
-    """How many values are NaN or infinite."""
-    columns: list[str] | None = None
-    categories: list[Categorical] = []
-
-
-class FeatureManifest(Versioned):
-    mend = "Make the shards again."
-
-    format_version: int = 2
-    """Version 1 has no categories, missing values or unlabelled rows."""
-    kind: Literal["feature shards"]
-    rows: NonNegativeInt
-    samples_per_shard: PositiveInt
-    shuffled: bool
-    seed: int
-    arrays: dict[str, ArrayFacts]
-    classes: list[str] | None = None
-    """For text labels, the text that each number stands for."""
-    label_column: list[str] = []
-    key_column: str | None = None
-    ignore_columns: list[str] = []
-    missing_values: list[str] = []
-    fill: float | None = None
-    unlabeled_rows: int = 0
-    """The rows of the source that were dropped for having no label."""
-    val_rows: int = 0
-    """The rows of the set in the folder val."""
-    val_gap: int = 0
-
-    def warn_of_twins(self, origin: object) -> None:
-        warn_of_twins(self.classes or (), f"{origin} has the labels")
-        for each in (each for facts in self.arrays.values() for each in facts.categories):
-            warn_of_twins(each.values, f"{origin} has in {each} the categories")
 
 
 def shard_name(array: str, number: int) -> str:
@@ -102,8 +58,8 @@ class ShardSet:
     """Where the shards lie in the cache, holding their entry keeps them from being pruned."""
 
     @classmethod
-    def open(cls, folder: Path, manifest: FeatureManifest | None = None) -> Self:
-        """Shapes and types come from the arrays' own headers."""
+    def open(cls, folder: Path, manifest: FeatureManifest | None = None, mend: str = FeatureManifest.mend) -> Self:
+        """Shapes and types come from the arrays' own headers. Rows are verified by block, as they are read."""
         if (folder / ARRIVING).exists():
             raise UserError(f"`shard` was stopped while it filled {folder}. Run it again.")
         manifest = manifest or read_manifest(folder)
@@ -124,7 +80,10 @@ class ShardSet:
         for array, files in found.items():
             if stray := [path for number, path in files.items() if array not in names or number not in numbers]:
                 raise UserError(f"{stray[0]} is not part of the set that {MANIFEST} describes. Remove it.")
-        shards = cls(folder, {name: _open_array(folder, name, found[name], numbers) for name in names}, manifest)
+        arrays = {name: _open_array(folder, name, found[name], numbers) for name in names}
+        if manifest and manifest.checksums:
+            arrays = _guarded(arrays, ChecksumFile(folder / CHECKSUMS, manifest.checksums, mend))
+        shards = cls(folder, {name: _joined(parts) for name, parts in arrays.items()}, manifest)
         shards._check_rows()
         return shards
 
@@ -167,7 +126,9 @@ class ShardSet:
                 last = max(part.end - _BLOCK_BYTES, part.offset)
                 with reading(part.path), part.path.open("rb") as file:
                     for block in range(_SAMPLED_BLOCKS):
-                        file.seek(part.offset + (last - part.offset) * block // (_SAMPLED_BLOCKS - 1))
+                        start = (last - part.offset) * block // (_SAMPLED_BLOCKS - 1)
+                        part.verify(start, start + _BLOCK_BYTES)  # or damage would pass for other data
+                        file.seek(part.offset + start)
                         digest.update(file.read(_BLOCK_BYTES))
         return digest.hexdigest()[:16]
 
@@ -190,17 +151,20 @@ def differing_columns(ours: list[str] | None, theirs: list[str] | None) -> tuple
     return next((pair for pair in pairs if pair[0].casefold() != pair[1].casefold()), None)
 
 
-def read_manifest(folder: Path) -> FeatureManifest | None:
-    """None where there is no manifest, or the file of that name is another tool's."""
-    path = folder / MANIFEST
-    stored = read_config(path) if path.is_file() else {}
-    return FeatureManifest.parse(stored, path) if stored.get("kind") == "feature shards" else None
-
-
-def _open_array(folder: Path, name: str, files: dict[int, Path], numbers: range) -> Rows:
+def _open_array(folder: Path, name: str, files: dict[int, Path], numbers: range) -> list[StoredArray]:
     if (missing := next((number for number in numbers if number not in files), None)) is not None:
         raise UserError(f"{folder / shard_name(name, missing)} is missing. Put it back, or make the shards again.")
-    parts = [StoredArray.of_npy(files[number]) for number in numbers]
+    return [StoredArray.of_npy(files[number]) for number in numbers]
+
+
+def _guarded(arrays: dict[str, list[StoredArray]], checksums: ChecksumFile) -> dict[str, list[StoredArray]]:
+    """A damaged header misplaces only the checksums after its own, so it is the first to be refused."""
+    written = [part for parts in reversed(arrays.values()) for part in parts]
+    guarded = {part.path: part for part in checksums.guard(written, checksums.places(it.nbytes for it in written))}
+    return {name: [guarded[part.path] for part in parts] for name, parts in arrays.items()}
+
+
+def _joined(parts: list[StoredArray]) -> Rows:
     for part in parts:
         if not part.shape or 0 in part.shape[1:] or part.dtype.kind not in "biuf":
             raise UserError(f"{part.path} holds {part.dtype} in the shape {part.shape}, and not rows of numbers.")

@@ -48,6 +48,7 @@ def open_for_sharding(
     labels: Path | None,
     settings: LabeledTableSettings,
     known: Sequence[Categorical] | None = None,
+    seeks_ids: bool = True,
 ) -> dict[str, Source]:
     """The inputs and, last, the labels. `known` are the categorical columns, where earlier data decides them."""
     paths = named_paths(words)
@@ -60,7 +61,7 @@ def open_for_sharding(
 
     ids = None
     if isinstance(given, Table):
-        given, ids = _labels_of(given, [each for each in tables if each is not given], settings)
+        given, ids = _labels_of(given, [each for each in tables if each is not given], settings, seeks_ids)
 
     sources: dict[str, Source] = {}
     label_table = None if labels else next((it for it in tables if _has_labels(it, settings)), None)
@@ -109,13 +110,24 @@ def open_for_predicting(
     return join(sources)
 
 
-def _labels_of(table: Table, others: Sequence[Table], settings: LabeledTableSettings) -> tuple[Source, str | None]:
+def id_column(labels: Path, settings: LabeledTableSettings) -> str | None:
+    """The column of a file of labels that is taken for ids unasked."""
+    table = _open(labels, settings, as_labels=True)
+    if isinstance(table, Source) or settings.label_column or table.key is not None:
+        return None
+    found = find_ids(table, table.other_columns([]))
+    return None if found is None else table.name(found)
+
+
+def _labels_of(
+    table: Table, others: Sequence[Table], settings: LabeledTableSettings, seeks_ids: bool
+) -> tuple[Source, str | None]:
     """The labels, and the name of a column found to hold ids. That becomes the key of all tables that have it."""
     asked = [table.position(column, "--label_column") for column in settings.label_column]
     if not (columns := asked or table.other_columns([])):
         raise UserError(f"{table.path} has no columns left to be labels.")
     ids = None
-    if not asked and table.key is None and (found := find_ids(table, columns)) is not None:
+    if seeks_ids and not asked and table.key is None and (found := find_ids(table, columns)) is not None:
         table.key, ids = found, table.name(found)
         columns.remove(found)
         log.info(

@@ -8,9 +8,8 @@ import os
 import re
 import time
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from shardtune.configs.text import reading
 from shardtune.data.storage.atomic import flush_to_disk, replacing, write_json, writing
+from shardtune.data.storage.checksums import Checksum, crc32, file_crc32
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 LARGE_FILE_BYTES = 1 << 24
 SETTLED_SECONDS = 2
+REBUILD = "Give the same command again: it builds this cache entry anew."
+"""The mend for damage that turns up while an entry is in use."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,7 @@ class Entry:
     """The versions of the builder's code."""
 
     def __post_init__(self) -> None:
-        with suppress(OSError):  # a cache may be read-only, or on a file system without locks
-            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
-            weakref.finalize(self, os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        weakref.finalize(self, _spare(self.folder).close)
         with suppress(OSError):
             os.utime(self.folder)  # the time of its last use
 
@@ -58,14 +57,20 @@ def content_digest(path: Path, cache_dir: Path | None = None) -> str:
         if cache_dir is None or stat.st_size < LARGE_FILE_BYTES or time.time() - stat.st_ctime < SETTLED_SECONDS:
             return hashlib.file_digest(file, "sha256").hexdigest()
         identity = f"{path.resolve()}/{stat.st_ino}/{stat.st_size}/{stat.st_mtime_ns}/{stat.st_ctime_ns}"
-        note = cache_dir / ".digests" / hashlib.sha256(os.fsencode(identity)).hexdigest()
+        note = cache_dir / ".digests" / Checksum(os.fsencode(identity)).hexdigest()
         with suppress(OSError, ValueError):
-            return str(json.loads(note.read_bytes()))
+            if (noted := note.read_text()) == _note_of(digest := noted.partition(" ")[0]):
+                return digest
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(json.dumps(digest))  # half of it is not JSON, so it need not be atomic
+        note.write_text(_note_of(digest))
     return digest
+
+
+def _note_of(digest: str) -> str:
+    """With a checksum, so that a note that is damaged or half written is passed over."""
+    return f"{digest} {Checksum(digest.encode()).hexdigest()}"
 
 
 def cached(
@@ -96,16 +101,17 @@ def cached(
     content = digest(FORMAT_VERSION, {**(later_key or {}), **versions})
     folder = cache_dir / f"dataset_{name}_blk{block_size}_samples{max_samples or 'all'}_{content}"
 
-    if (facts := facts_if_whole(folder)) is None:
-        with writing(cache_dir), _waiting_for(build_lock(folder), folder):
-            if (facts := facts_if_whole(folder)) is None:
-                if folder.exists():
-                    log.warning("The cache entry %s is damaged, and is built again.", folder)
-                facts = _build(folder, build)
-                log.info("Cache: built %s", folder)
-                return Entry(folder, fingerprint, facts, versions)
-    log.info("Cache: reused %s", folder)
-    return Entry(folder, fingerprint, facts, versions)
+    with _spare(folder):
+        if (facts := facts_if_whole(folder)) is None:
+            with writing(cache_dir), _waiting_for(build_lock(folder), folder):
+                if (facts := facts_if_whole(folder)) is None:
+                    if folder.exists():
+                        log.warning("The cache entry %s is damaged, and is built again.", folder)
+                    facts = _build(folder, build)
+                    log.info("Cache: built %s", folder)
+                    return Entry(folder, fingerprint, facts, versions)
+        log.info("Cache: reused %s", folder)
+        return Entry(folder, fingerprint, facts, versions)
 
 
 def build_lock(folder: Path) -> FileLock:
@@ -123,12 +129,21 @@ def is_in_use(folder: Path) -> bool:
 
 
 def facts_if_whole(folder: Path) -> dict[str, Any] | None:
+    """It reads the entry through, since damage may leave a file its size and its time."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / MANIFEST).read_bytes())
         files, facts = manifest["files"], manifest["facts"]
         if manifest["crc32"] == _listing_crc32(files, facts) and all(_is_intact(folder / n, files[n]) for n in files):
             return dict(facts)
     return None
+
+
+def _spare(folder: Path) -> ExitStack:
+    """Keep `cache prune` from the entry until this is closed."""
+    held = ExitStack()
+    with suppress(OSError):  # there may be no entry yet, or a file system without locks
+        fcntl.flock(held.enter_context((folder / MANIFEST).open("rb")), fcntl.LOCK_SH)
+    return held
 
 
 @contextmanager
@@ -152,25 +167,14 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, A
 
 
 def _listing_crc32(files: Any, facts: Any) -> int:
-    return zlib.crc32(json.dumps([files, facts]).encode())
+    return crc32(json.dumps([files, facts]).encode())
 
 
 def _describe(path: Path) -> dict[str, int]:
-    flush_to_disk(path)  # else a power cut could leave the right size and time on a file of zeros
-    return {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "crc32": _crc32(path)}
+    """Earlier releases, which may share the cache, go by the time."""
+    flush_to_disk(path)
+    return {"bytes": path.stat().st_size, "mtime_ns": path.stat().st_mtime_ns, "crc32": file_crc32(path)}
 
 
 def _is_intact(path: Path, stored: Mapping[str, int]) -> bool:
-    """Only a file that was touched since it was written is read through, so a warm entry opens at once."""
-    stat = path.stat()
-    return stat.st_size == stored["bytes"] and (
-        stat.st_mtime_ns == stored["mtime_ns"] or _crc32(path) == stored["crc32"]
-    )
-
-
-def _crc32(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum
+    return path.stat().st_size == stored["bytes"] and file_crc32(path) == stored["crc32"]

@@ -4,14 +4,16 @@ import itertools
 import math
 import mmap
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardtune.data.storage.buffers import Buffers
+from shardtune.data.storage.open_files import OpenFiles
 from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.storage.verifier import Verifier
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +28,8 @@ _LARGE_BYTES = 1 << 17
 class Rows:
     """Stored arrays joined end to end along their first axis. A row is an entry on that axis, such as one token.
 
-    It reads the files until `load_modes.place` moves it. Either way it gives the same values, in native byte order.
+    It reads the files until `load_modes.place` moves it. Either way it gives the same values, in native byte order,
+    and none from a file before their checksums are verified.
     """
 
     def __init__(self, parts: Sequence[StoredArray], keep_mapped: int = 16) -> None:
@@ -43,7 +46,9 @@ class Rows:
             part.dtype == self.dtype and not part.fortran_order and part.offset % part.dtype.alignment == 0
             for part in parts
         ]
+        self._verifier = Verifier(self.parts, self.starts)
         self._mapped: dict[int, NDArray[Any]] = {}
+        self._read_ahead: set[int] = set()
         self._buffers = Buffers()
         self._lock = threading.Lock()
 
@@ -80,6 +85,8 @@ class Rows:
         """A run of rows on the host, in any mode. It may be a read-only view."""
         if self.held is not None:
             return on_host(self.held[start:stop]).view(self.dtype)
+        if self._verifier.unverified and start < (stop := min(stop, len(self))):
+            self.verify(np.array([start]), np.array([stop - 1]))
         pieces = [
             self.part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
             for index in self._parts_of(start, stop)
@@ -95,18 +102,22 @@ class Rows:
             for start in range(first, end, step):
                 yield start, self.read(start, min(start + step, end))
 
-    def read_ahead(self, start: int, stop: int) -> None:
-        """Start reading a run of rows that will soon be wanted in random order. It does not wait."""
-        for index in self._parts_of(start, stop) if self.held is None else ():
-            run = self.part(index)[max(start - self.starts[index], 0) : stop - self.starts[index]]
-            if run.flags.forc and run.nbytes >= _LARGE_BYTES:
-                # Touching its pages in order makes the kernel read in long runs.
-                pages = run.ravel("K").view(np.uint8)[:: mmap.PAGESIZE]
-                threading.Thread(target=pages.sum, name="read-ahead", daemon=True).start()
+    def read_ahead(self, index: int) -> None:
+        """Start reading a part that will soon be wanted in random order. It does not wait."""
+        if self.held is None and index not in self._read_ahead and self.parts[index].nbytes >= _LARGE_BYTES:
+            # Touching its pages in order makes the kernel read in long runs.
+            pages = self.part(index).ravel("K").view(np.uint8)[:: mmap.PAGESIZE]
+            self._read_ahead.add(index)
+            threading.Thread(target=pages.sum, name="read-ahead", daemon=True).start()
+
+    def verify(self, firsts: NDArray[np.int64], lasts: NDArray[np.int64], files: OpenFiles | None = None) -> None:
+        """Refuse damage to these runs of rows, both ends included. Whoever reads `parts` or a `part` must call it."""
+        if self._verifier.unverified:
+            self._verifier.verify(firsts, lasts, files.reader if files else self._reader)
 
     def hold(self, held: "Array | None") -> None:
         with self._lock:
-            self.held, self._mapped = held, {}
+            self.held, self._mapped, self._read_ahead = held, {}, set()
 
     def _gather(self, wanted: NDArray[np.int64]) -> NDArray[Any]:
         """One copy for each part that is touched, and no Python work per row."""
@@ -122,6 +133,8 @@ class Rows:
             raise IndexError(f"rows {wanted[0]} to {wanted[-1]} are not all among the {len(self)} that there are")
         counts = cuts[1:] - cuts[:-1]
         within, touched, start = wanted - self.starts[:-1].repeat(counts), counts.nonzero()[0], 0
+        if not self._verifier.unverified.isdisjoint(touched.tolist()):
+            self.verify(wanted, wanted)
         is_large = rows.nbytes >= _LARGE_BYTES
         for index, stop in zip(touched.tolist(), cuts[1:][touched].tolist(), strict=True):
             if self._is_plain[index] and is_large:
@@ -130,6 +143,9 @@ class Rows:
                 rows[start:stop] = self.part(index)[within[start:stop]]
             start = stop
         return rows
+
+    def _reader(self, index: int) -> Callable[[slice], memoryview]:
+        return self.part(index).data.cast("B").__getitem__
 
     def _parts_of(self, start: int, stop: int) -> range:
         first, end = self.starts.searchsorted(start, "right") - 1, self.starts.searchsorted(stop)
@@ -143,7 +159,8 @@ class Rows:
         with self._lock:
             mapped = self._mapped[index] = self.parts[index].map()
             if len(self._mapped) > self.keep_mapped:
-                del self._mapped[next(iter(self._mapped))]
+                del self._mapped[oldest := next(iter(self._mapped))]
+                self._read_ahead.discard(oldest)
         return mapped
 
 

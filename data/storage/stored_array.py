@@ -1,5 +1,6 @@
 """One array in a file."""
 
+import io
 import math
 import mmap
 import os
@@ -63,6 +64,10 @@ class StoredArray:
     def end(self) -> int:
         return self.offset + math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.offset
+
     @cached_property
     def _name(self) -> bytes:
         return os.fsencode(self.path)
@@ -75,37 +80,43 @@ class StoredArray:
             with self.path.open("rb", buffering=0) as file:
                 pages = mmap.mmap(file.fileno(), self.end, access=mmap.ACCESS_READ)
         except OSError as error:
-            raise self._lost(error.strerror) from error
+            raise self.lost(error.strerror) from error
         return np.ndarray(self.shape, self.dtype, pages, self.offset, order="F" if self.fortran_order else "C")
 
-    def read(self, start: int, count: int) -> NDArray[Any]:
-        """Up to `count` values of a flat array. For a few, this is much quicker than mapping the file."""
-        size = min(count, self.shape[0] - start) * self.dtype.itemsize
+    def verify(self, start: int, stop: int) -> None:
+        """Refuse damage to these bytes of the values, if there are checksums to tell it by."""
+
+    def read_bytes(self, start: int, stop: int, open_file: int | None = None) -> bytes:
+        """For a few, this is much quicker than mapping the file. `open_file` is its descriptor, if there is one."""
         try:
-            descriptor = os.open(self._name, os.O_RDONLY)
+            descriptor = open_file or os.open(self._name, os.O_RDONLY)
             try:
-                stored = os.pread(descriptor, size, self.offset + start * self.dtype.itemsize)
+                stored = os.pread(descriptor, stop - start, start)
             finally:
-                os.close(descriptor)
+                if not open_file:
+                    os.close(descriptor)
         except OSError as error:
-            raise self._lost(error.strerror) from error
-        if len(stored) < size:
-            raise self._lost("it has been cut short")
-        return np.frombuffer(stored, self.dtype)
+            raise self.lost(error.strerror) from error
+        if len(stored) < stop - start:
+            raise self.lost("it has been cut short")
+        return stored
 
     def check(self) -> None:
         """Reading a mapped file that has shrunk would kill the process without a word."""
         try:
             size = os.stat(self._name).st_size  # noqa: PTH116 (Path.stat costs twice as much, in every batch)
         except OSError as error:
-            raise self._lost(error.strerror) from error
+            raise self.lost(error.strerror) from error
         if size < self.end:
-            raise self._lost("it has been cut short")
+            raise self.lost("it has been cut short")
 
-    def _lost(self, cause: str | None) -> RunError:
+    def lost(self, cause: str | None) -> RunError:
         return RunError(f"The data file {self.path} can no longer be read: {cause}. Put it back.")
 
 
-def write_npy_header(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:
-    """NumPy pads the header, so that a longer first axis can later be written over it."""
-    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+def write_npy_header(file: IO[bytes], dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Returns what it wrote. NumPy pads the header, so that a longer first axis can later be written over it."""
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    file.write(header.getvalue())
+    return header.getvalue()

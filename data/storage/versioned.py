@@ -1,5 +1,6 @@
 """JSON files that state their format's version. Later releases open them, and a newer one is refused."""
 
+import json
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -8,6 +9,9 @@ from pydantic import BaseModel, ValidationError
 from shardtune.configs.errors import UserError
 from shardtune.configs.files import read_config
 from shardtune.data.storage.atomic import write_json
+from shardtune.data.storage.checksums import Checksum
+
+_OWN_CHECKSUM = "manifest_checksum"
 
 
 class NewerFormat(UserError):
@@ -39,3 +43,26 @@ class Versioned(BaseModel):
 
     def write(self, path: Path) -> None:
         write_json(path, self.model_dump())
+
+
+class Manifest(Versioned):
+    """It holds a checksum of its own values. The first formats have none."""
+
+    @classmethod
+    def parse(cls, stored: dict[str, Any], path: Path) -> Self:
+        manifest = super().parse(stored, path)
+        values = {key: value for key, value in stored.items() if key != _OWN_CHECKSUM}
+        if _OWN_CHECKSUM in stored and stored[_OWN_CHECKSUM] != _checksum_of(values):
+            raise UserError(
+                f"{path} is damaged: it does not match its checksum. {cls.mend} "
+                f'If you edited it, remove its line "{_OWN_CHECKSUM}".'
+            )
+        return manifest
+
+    def write(self, path: Path) -> None:
+        values = self.model_dump()
+        write_json(path, {_OWN_CHECKSUM: _checksum_of(values)} | values)
+
+
+def _checksum_of(values: dict[str, Any]) -> str:
+    return Checksum(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()

@@ -17,9 +17,16 @@ from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.tokenizer import Tokenizer
 from shardtune.data.tokens.documents import text_files
 from shardtune.data.tokens.headerless import WIDTHS_VERSION, as_first_read, log_readings
-from shardtune.data.tokens.manifest import TokenManifest, check_listing, find_manifests, is_manifest
+from shardtune.data.tokens.manifest import (
+    TokenManifest,
+    check_listing,
+    find_manifests,
+    is_manifest,
+    log_unguarded,
+    with_checksums,
+)
 from shardtune.data.tokens.raw_text import tokenise_once
-from shardtune.data.tokens.shards import foreign_id, is_shard, length_of, open_shard, sample_ids
+from shardtune.data.tokens.shards import MOST_SHARDS, foreign_id, is_shard, length_of, open_shard, sample_ids
 from shardtune.data.tokens.stream import Stream
 
 log = logging.getLogger(__name__)
@@ -67,6 +74,7 @@ class TokenCorpus:
 
 def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer) -> TokenCorpus:
     sources = [_open(files, settings, vocab_size, get_tokenizer) for files in _train_and_val_files(settings) if files]
+    log_unguarded([shard for source in sources if not source.entry for shard in source.shards])
     train, val, rule = _streams(settings, sources)
     fingerprint = _fingerprint(sources, train, val, vocab_size)
     versions = {name: number for each in sources if each.entry for name, number in each.entry.versions.items()}
@@ -121,7 +129,11 @@ def _train_and_val_files(settings: TokenDataSettings) -> tuple[list[Path], list[
 def _files(paths: Sequence[Path]) -> list[Path]:
     """Shards with their manifests, or else text. Shards often lie beside the text that they were made from."""
     found = [expand([path]) for path in paths]
-    if not any(is_shard(file) for files in found for file in files):
+    if (count := sum(is_shard(file) for files in found for file in files)) > MOST_SHARDS:
+        raise UserError(
+            f"{named(paths)} holds {count:,} token shards, and the limit is {MOST_SHARDS:,}. Make larger ones."
+        )
+    if not count:
         if manifests := find_manifests([file for files in found for file in files]):
             raise UserError(
                 f"{next(iter(manifests))} came without its shards. Name their folder, or prepare them again."
@@ -139,7 +151,7 @@ def _open(files: list[Path], settings: TokenDataSettings, vocab_size: int, get_t
         for path, manifest in manifests.items():
             check_listing(path, manifest, shards, vocab_size, whole=path in files)
         log_readings(shards)
-        return TokenSource(shards, manifests)
+        return TokenSource(with_checksums(shards, manifests), manifests)
     entry, shards = tokenise_once(files, settings, get_tokenizer())
     if (highest := entry.facts["highest_id"]) >= vocab_size:
         raise UserError(

@@ -1,21 +1,28 @@
 """What `prepare` writes beside its shards. Shards open without it; with it, more mistakes are caught."""
 
+import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel
+import numpy as np
+from pydantic import BaseModel, Field
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.text import reading
+from shardtune.data.io.files import named
+from shardtune.data.storage.block_checksums import CHECKSUMS, CheckedArray, ChecksumFacts, ChecksumFile
 from shardtune.data.storage.stored_array import StoredArray
-from shardtune.data.storage.versioned import Versioned
+from shardtune.data.storage.versioned import Manifest
 from shardtune.data.tokens.shards import foreign_id, length_of
+
+log = logging.getLogger(__name__)
 
 FORMAT = "shardtune-tokens"
 
 _SHARD_NAME = re.compile(r"(?P<name>.+)_(train|val)_\d+\.npy")
 _ENDING = "_manifest.json"
+_MEND = "Copy it again, or run `prepare --overwrite`."
 
 
 class ListedShard(BaseModel):
@@ -24,18 +31,21 @@ class ListedShard(BaseModel):
     highest_id: int
 
 
-class TokenManifest(Versioned):
+class TokenManifest(Manifest):
     mend = "Run `prepare --overwrite` again, or remove it."
 
+    format_version: int = 2
+    """Version 1 has no checksums."""
     format: str = FORMAT
     tokenizer: str
     vocab_size: int
     vocab_sha256: str
     end_of_text_id: int
-    dtype: str
+    dtype: str = Field(pattern="^uint(16|32)$")
     documents: int
     dropped: dict[str, int]
     total_tokens: int
+    checksums: ChecksumFacts | None = None
     shards: list[ListedShard]
 
 
@@ -43,12 +53,16 @@ def manifest_path(folder: Path, name: str) -> Path:
     return folder / f"{name}{_ENDING}"
 
 
+def checksums_path(manifest: Path) -> Path:
+    return manifest.with_name(f"{manifest.name.removesuffix(_ENDING)}_{CHECKSUMS}")
+
+
 def is_manifest(path: Path) -> bool:
-    """Other tools name their files like this too."""
+    """Other tools name their files like this too. One of ours that is damaged is known by its checksums."""
     if not path.name.endswith(_ENDING) or not path.is_file():
         return False
     with reading(path), path.open("rb") as file:
-        return FORMAT.encode() in file.read(4096)
+        return FORMAT.encode() in file.read(4096) or checksums_path(path).exists()
 
 
 def name_of_set(shard: Path) -> str | None:
@@ -81,3 +95,25 @@ def check_listing(
             f"{folder / missing} is missing, though {path.name} lists it. Run `prepare --overwrite` again; or, to "
             "train on the rest, name them with a pattern that ends in *.npy."
         )
+
+
+def with_checksums(shards: Sequence[StoredArray], manifests: Mapping[Path, TokenManifest]) -> list[StoredArray]:
+    """The shards, of which those that have checksums are verified as they are read."""
+    by_path = {shard.path: shard for shard in shards}
+    for path, manifest in manifests.items():
+        if manifest.checksums:
+            checksums, width = ChecksumFile(checksums_path(path), manifest.checksums, _MEND), np.dtype(manifest.dtype)
+            places = checksums.places(each.tokens * width.itemsize for each in manifest.shards)
+            listed = zip((path.parent / each.file for each in manifest.shards), places, strict=True)
+            own = {by_path[file]: place for file, place in listed if file in by_path}
+            by_path |= {shard.path: shard for shard in checksums.guard(list(own), list(own.values()))}
+    return list(by_path.values())
+
+
+def log_unguarded(shards: Sequence[StoredArray]) -> None:
+    if bare := [shard.path for shard in shards if not isinstance(shard, CheckedArray)]:
+        manifest = manifest_path(bare[0].parent, name_of_set(bare[0]) or "")
+        if checksums_path(manifest).exists() and not manifest.exists():
+            log.warning("%s is missing, so its shards have no checksums. Put it back.", manifest)
+        else:
+            log.info("There are no checksums for %s, so damage would go unnoticed.", named(bare))

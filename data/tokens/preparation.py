@@ -11,12 +11,13 @@ from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.hub import HubData
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.data.storage.atomic import flush_to_disk, staging
+from shardtune.data.storage.block_checksums import CHECKSUMS, ChecksumWriter
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
 from shardtune.data.tokens.encoding import DocumentEncoder
-from shardtune.data.tokens.manifest import ListedShard, TokenManifest, manifest_path, name_of_set
+from shardtune.data.tokens.manifest import ListedShard, TokenManifest, checksums_path, manifest_path, name_of_set
 from shardtune.data.tokens.sources import TextSources
 from shardtune.data.tokens.unfinished import Unfinished
-from shardtune.data.tokens.writer import write_shards
+from shardtune.data.tokens.writer import BLOCK_BYTES, WrittenShard, write_shards
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def prepare_shards(settings: PrepareSettings) -> TokenManifest:
     draft, kept = folder / f".{name}.draft", folder / f".{name}.unfinished"
     with staging(draft, f"Another `prepare` is writing {name} into {folder}. Wait for it to end."):
         done = Unfinished.in_folder(kept, settings, tokenizer)
-        _tokenise(sources, encoder, done, kept, draft)
+        checksums = _tokenise(sources, encoder, done, kept, draft)
         if sources.broken:
             if not done.shards:
                 raise sources.broken
@@ -51,8 +52,13 @@ def prepare_shards(settings: PrepareSettings) -> TokenManifest:
             documents=done.documents,
             dropped=done.dropped | done.bad.dropped,
             total_tokens=sum(shard.tokens for shard in shards),
+            checksums=checksums.finish(),
             shards=[
-                shard.model_copy(update={"file": f"{name}_{'val' if index < val_shards else 'train'}_{shard.file}"})
+                ListedShard(
+                    file=f"{name}_{'val' if index < val_shards else 'train'}_{shard.file}",
+                    tokens=shard.tokens,
+                    highest_id=shard.highest_id,
+                )
                 for index, shard in enumerate(shards)
             ],
         )
@@ -69,27 +75,32 @@ def name_of_data(source: str) -> str:
     return re.sub(r"[^\w+-]+", "-", name.partition(".")[0]).strip("+-") or "tokens"
 
 
-def _tokenise(sources: TextSources, encoder: DocumentEncoder, done: Unfinished, kept: Path, draft: Path) -> None:
-    """Add to `done` all that the sources give."""
+def _tokenise(
+    sources: TextSources, encoder: DocumentEncoder, done: Unfinished, kept: Path, draft: Path
+) -> ChecksumWriter:
+    """Add to `done` all that the sources give. Returns the checksums of all its shards."""
     settings, read, full = sources.settings, done.documents + sum(done.dropped.values()), done.shards[:-1]
     if read:
         log.info("Going on after the %s documents in %s.", f"{read:,}", kept)
     documents = islice(sources.documents(done), settings.max_documents and settings.max_documents - read)
-    runs = chain(done.last_ids(kept), encoder.encode(documents))
-    done.shards = full + write_shards(runs, encoder.dtype, draft, settings.shard_size, len(full))
+    checksums = ChecksumWriter(draft / CHECKSUMS, BLOCK_BYTES)
+    runs = chain(done.take_up(kept, encoder.dtype, checksums), encoder.encode(documents))
+    done.shards = full + write_shards(runs, encoder.dtype, draft, settings.shard_size, checksums, len(full))
     done.documents += encoder.documents
     done.dropped = dict(encoder.dropped + Counter(done.dropped))
+    return checksums
 
 
 def _shards_of(folder: Path, name: str) -> list[Path]:
     return sorted(path for path in folder.glob(f"{glob.escape(name)}_*.npy") if name_of_set(path) == name)
 
 
-def _publish(draft: Path, written: list[ListedShard], manifest: TokenManifest, folder: Path, name: str) -> None:
+def _publish(draft: Path, written: list[WrittenShard], manifest: TokenManifest, folder: Path, name: str) -> None:
     """The manifest comes before its shards, so that a run killed in between leaves a set that is seen to lack some."""
     flush_to_disk(*(draft / shard.file for shard in written))
     for old in _shards_of(folder, name):
         old.unlink()
+    (draft / CHECKSUMS).replace(checksums_path(manifest_path(folder, name)))
     manifest.write(manifest_path(folder, name))
     for shard, listed in zip(written, manifest.shards, strict=True):
         (draft / shard.file).rename(folder / listed.file)

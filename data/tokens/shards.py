@@ -18,6 +18,8 @@ from shardtune.data.tokens.headerless import bare_shard, datatrove_shard
 
 Ids = NDArray[np.integer[Any]]
 
+MOST_SHARDS = 100_000
+
 _BLOCK_TOKENS = 1 << 18
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -66,8 +68,10 @@ def sample_ids(shard: StoredArray, wanted: int) -> Iterator[Ids]:
     count = min(tokens, max(256, math.ceil(min(wanted, tokens) / blocks)))
     with reading(shard.path), shard.path.open("rb", buffering=0) as file:
         for block in range(blocks):
-            file.seek(shard.offset + (tokens - count) * block // (blocks - 1) * shard.dtype.itemsize)
-            yield np.frombuffer(file.read(count * shard.dtype.itemsize), shard.dtype)
+            start, size = (tokens - count) * block // (blocks - 1) * shard.dtype.itemsize, count * shard.dtype.itemsize
+            shard.verify(start, start + size)  # or damage would pass for other data, or for another tokenizer's
+            file.seek(shard.offset + start)
+            yield np.frombuffer(file.read(size), shard.dtype)
 
 
 def foreign_id(shard: StoredArray, token: int, vocab_size: int) -> UserError:

@@ -1,32 +1,34 @@
 """Any number of shards as one run of tokens."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
+from shardtune.data.storage.open_files import MOST_OPEN, OpenFiles
 from shardtune.data.storage.rows import Array, Rows
 from shardtune.data.storage.stored_array import StoredArray
+from shardtune.data.storage.verifier import Numbers
 
-_MAPPED_AT_ONCE = min(os.sysconf("SC_OPEN_MAX") // 4, 16_384)
-"""Each mapping holds a file descriptor, and some systems give a process only 1,024."""
+_MAPPED_AT_ONCE = min(MOST_OPEN, 256)
+"""With more shards, most windows of a shuffled step lie in one of their own, and reading them is quicker."""
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A stretch of `tokens`. Shards are mapped when first read, so opening costs nothing for each token."""
+    """A stretch of `tokens`. Shards are opened when first read, so opening costs nothing for each token."""
 
     tokens: Rows
     start: int
     stop: int
+    files: OpenFiles | None
+    """Reads the shards, if they are too many to map."""
 
     @classmethod
     def of(cls, shards: Sequence[StoredArray]) -> Self:
         tokens = Rows(shards, _MAPPED_AT_ONCE)
-        return cls(tokens, 0, len(tokens))
+        return cls(tokens, 0, len(tokens), OpenFiles(shards) if len(shards) > _MAPPED_AT_ONCE else None)
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -39,35 +41,39 @@ class Stream:
         """The first `count` tokens, without the shards that they do not reach, lest they be loaded into memory."""
         stop = min(self.start + count, self.stop)
         reached = self.shards[: self.tokens.starts.searchsorted(stop)]
-        return Stream(self.tokens if reached == self.shards else Rows(reached, _MAPPED_AT_ONCE), self.start, stop)
+        return replace(self if reached == self.shards else Stream.of(reached), start=self.start, stop=stop)
 
     def shard_at(self, position: int) -> StoredArray:
         return self.shards[self.tokens.starts.searchsorted(self.start + position, "right") - 1]
 
-    def rows(self, starts: NDArray[np.int64], length: int) -> Array:
+    def rows(self, starts: Numbers, length: int) -> Array:
         """The `length` tokens from each of `starts`, which ascend. Past the stream's end they are padding."""
         places, held = self.start + starts, self.tokens.held
         if held is not None and not isinstance(held, np.ndarray):  # on a GPU
             return self.tokens.take((places[:, None] + np.arange(length)).clip(max=self.stop - 1), np.int64)
         # Copying a window at a time is several times faster than indexing each token.
-        rows = np.zeros((len(places), length), self.tokens.dtype)
-        edges = self.tokens.starts if held is None else np.array([0, len(held)])
-        indices = edges.searchsorted(places, "right") - 1
-        plan = np.stack([indices, places - edges[indices], np.minimum(length, self.stop - places)], 1).tolist()
-        # With more shards than can stay mapped, shuffled windows would each map a file anew.
-        is_scattered = (
-            held is None and len(self.shards) > _MAPPED_AT_ONCE and len(set(indices.tolist())) > len(rows) / 4
-        )
-        current, ids = -1, rows
-        for row, (index, offset, count) in zip(rows, plan, strict=True):
-            filled = 0
-            while filled < count:  # a window may run on into the next shards
-                if is_scattered:
-                    piece = self.shards[index].read(offset, count - filled)
-                else:
-                    if index != current:
-                        current, ids = index, self.tokens.part(index) if held is None else held
-                    piece = ids[offset : offset + count - filled]
-                row[filled : filled + len(piece)] = piece
-                filled, index, offset = filled + len(piece), index + 1, 0
+        rows, counts = np.zeros((len(places), length), self.tokens.dtype), np.minimum(length, self.stop - places)
+        pieces = _pieces(self.tokens.starts if held is None else np.array([0, len(held)]), places, counts, length)
+        flat, current = rows.reshape(-1), -1
+        if self.files and held is None:
+            self.files.read_into(flat, pieces)
+        else:
+            for index, offset, start, stop in pieces.tolist():
+                if index != current:
+                    current, ids = index, self.tokens.part(index) if held is None else held
+                flat[start:stop] = ids[offset : offset + stop - start]
+        if held is None:  # after the copy, which has waited for the disk without keeping other threads from running
+            self.tokens.verify(places, places + counts - 1, self.files)
         return rows
+
+
+def _pieces(edges: Numbers, places: Numbers, counts: Numbers, length: int) -> Numbers:
+    """Windows, cut where they run on into the next shard. For each piece: its shard, its offset there, and its start
+    and stop in the windows laid end to end."""
+    firsts = edges.searchsorted(places, "right") - 1
+    spans = edges.searchsorted(places + counts) - firsts
+    window = np.arange(len(places)).repeat(spans)
+    shard = np.arange(len(window)) + (firsts - spans.cumsum() + spans)[window]
+    start, stop = np.maximum(places[window], edges[shard]), np.minimum((places + counts)[window], edges[shard + 1])
+    shift = window * length - places[window]
+    return np.stack([shard, start - edges[shard], start + shift, stop + shift], 1)

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.hub import HubData
@@ -14,17 +15,19 @@ from shardtune.data.hub.commits import Commits
 from shardtune.data.hub.data_set import StreamPosition
 from shardtune.data.io.files import expand
 from shardtune.data.storage.atomic import flush_to_disk
-from shardtune.data.storage.versioned import Versioned
+from shardtune.data.storage.block_checksums import ChecksumWriter
+from shardtune.data.storage.checksums import Checksum
+from shardtune.data.storage.versioned import Manifest
 from shardtune.data.tokenizer import Tokenizer, tokenizer_digest
 from shardtune.data.tokens.bad_records import BadRecords
-from shardtune.data.tokens.manifest import ListedShard
 from shardtune.data.tokens.shards import Ids, open_shard
+from shardtune.data.tokens.writer import WrittenShard
 
 _STATE = "state.json"
 _FREE_TO_CHANGE = {"output_dir", "tokenizer", "trust_remote_code", "name", "val_shards", "overwrite", "verbose"}
 
 
-class Unfinished(Versioned):
+class Unfinished(Manifest):
     """Its folder is hidden, so that `train` takes no part of a corpus for the whole."""
 
     mend = "Remove its folder."
@@ -35,7 +38,7 @@ class Unfinished(Versioned):
     source: int = 0
     """The index in --data of the stream."""
     position: StreamPosition = StreamPosition()
-    shards: list[ListedShard] = []
+    shards: list[WrittenShard] = []
     """The last may be short."""
     documents: int = 0
     dropped: dict[str, int] = {}
@@ -57,9 +60,20 @@ class Unfinished(Versioned):
         shutil.rmtree(folder)
         return start
 
-    def last_ids(self, folder: Path) -> Iterator[Ids]:
-        """The last shard is written again, with the ids that follow it."""
-        return (open_shard(folder / shard.file).map()[: shard.tokens] for shard in self.shards[-1:])
+    def take_up(self, folder: Path, dtype: np.dtype[Any], checksums: ChecksumWriter) -> list[Ids]:
+        """Verify the kept shards. Gives the ids of the last, which is written again with those that follow it."""
+        last = []
+        for listed in self.shards:
+            shard = open_shard(folder / listed.file)
+            ids = shard.map()[: listed.tokens]
+            if shard.dtype != dtype or Checksum(ids.data).hexdigest() != listed.checksum:
+                raise UserError(f"{shard.path} is damaged: it does not match its checksum. {self.mend}")
+            if listed is self.shards[-1]:
+                last.append(ids)
+            else:
+                checksums.add(ids)
+                checksums.end_shard(shard.read_bytes(0, shard.offset))
+        return last
 
     def keep(self, draft: Path, folder: Path) -> None:
         """Move the draft's shards to `folder`. They only add to those there, so the old state holds until the end."""

@@ -43,7 +43,9 @@ def test_shards_are_named_sized_and_listed(prepare, plan):
     size = len(ids) // 3 + 1
     assert f"Total tokens: {len(ids)}" in prepare(shard_size=size).out
     names = ["web_val_000000.npy", "web_train_000001.npy", "web_train_000002.npy"]
-    assert sorted(path.name for path in Path("shards").iterdir()) == sorted([*names, "web_manifest.json"])
+    assert sorted(path.name for path in Path("shards").iterdir()) == sorted(
+        [*names, "web_manifest.json", "web_blocks.checksums"]
+    )
     assert load_shards("shards") == ids
     assert np.load(f"shards/{names[0]}").dtype == np.uint16
 
@@ -231,3 +233,14 @@ def test_shards_that_differ_from_their_manifest_are_refused(prepare, plan):
     assert plan(data="shards/*.npy").status == 0
     np.save("shards/web_train_000002.npy", np.arange(5))
     assert "web_train_000002.npy is not a shard that web_manifest.json lists" in plan().err
+
+
+def test_too_many_shards_are_refused_before_any_is_written_or_opened(prepare, plan, monkeypatch):
+    prepare(shard_size=100)
+    monkeypatch.setattr("shardtune.data.tokens.corpus.MOST_SHARDS", 2)
+    monkeypatch.setattr("shardtune.data.tokens.corpus.open_shard", None)
+    assert "token shards, and the limit is 2." in plan().err
+    monkeypatch.setattr("shardtune.data.tokens.writer.MOST_SHARDS", 2)
+    monkeypatch.setattr("shardtune.data.tokens.writer.write_npy_header", None)
+    monkeypatch.setattr("shardtune.data.tokens.encoding._BATCH_CHARS", 1)
+    assert "--shard_size 100 would cut the text into more than 2 shards" in prepare(shard_size=100, name="more").err

@@ -1,5 +1,6 @@
 """Token shards as other tools write them, and what a plain next-token loop makes of them."""
 
+import os
 import random
 from pathlib import Path
 
@@ -25,6 +26,15 @@ def load_shards(folder):
     """The ids of the shards that `prepare` wrote."""
     paths = sorted(Path(folder).glob("*.npy"), key=lambda path: path.stem.rpartition("_")[2])
     return [token for path in paths for token in np.load(path).tolist()]
+
+
+def flip(path, place):
+    """Change one bit of a file, and leave it its size and its time."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[place] ^= 1
+    with path.open("r+b") as file:
+        file.write(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 def prose(words, seed=0):

@@ -18,6 +18,7 @@ from shardtune.data.features.conversion import Conversion
 from shardtune.data.features.shards import FEATURES, ShardSet, differing_columns, holds_shards
 from shardtune.data.features.sources import file_of, named_paths, open_for_predicting
 from shardtune.data.features.table import Table
+from shardtune.data.features.unguarded import open_verified
 from shardtune.data.io.progress import progress
 from shardtune.trainers.features.model import FeatureModel, ModelConfig
 from shardtune.trainers.features.predictions import write_array, write_table
@@ -52,7 +53,7 @@ def _open(settings: PredictSettings, config: ModelConfig) -> dict[str, Source]:
     if settings.output and settings.output.resolve() in (file_of(path)[0].resolve() for path in paths.values()):
         raise UserError(f"--output {settings.output} is one of the inputs. Choose another file.")
     if FEATURES in paths and holds_shards(paths[FEATURES]):
-        shards = ShardSet.open(paths[FEATURES])
+        shards = open_verified(paths[FEATURES])
         if shards.manifest and shards.manifest.shuffled:
             log.warning("%s is shuffled, so the predictions are not in the order of its source.", shards.folder)
         sources = {name: _of_shards(shards, name) for name in shards.inputs}

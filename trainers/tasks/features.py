@@ -17,6 +17,7 @@ from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.examples import Layout
 from shardtune.data.features.categories import Recoding, described
 from shardtune.data.features.loader import FeatureExamples
+from shardtune.data.features.opening import TABLE_VERSION
 from shardtune.data.features.preparation import group_names, prepare_features
 from shardtune.data.features.shards import ShardSet, differing_columns, holds_shards
 from shardtune.data.features.spelling import missing_texts, places_among
@@ -36,18 +37,23 @@ _TRAINING_BYTES = 16
 """For each weight: itself, its gradient and Adam's two moments."""
 
 
+class EarlyFeatureSettings(TrainSettings):
+    """Those of a stored run that began with version 1 of the reading of tables."""
+
+
 class FeaturesTask(Task):
     unit = "rows"
     train: FeatureExamples
     val: FeatureExamples | None
 
-    def __init__(self, settings: TrainSettings) -> None:
+    def __init__(self, settings: TrainSettings, table_version: int = TABLE_VERSION) -> None:
         super().__init__(settings)
+        self.data_versions = {} if table_version == TABLE_VERSION else {"table": table_version}
         augment = import_function(settings.augment, "--augment") if settings.augment else None
         self.earlier = None if names_a_network(settings.model) else read_model_config(Path(settings.model))
         """The config of the exported model that training starts from."""
         known = next(iter(self.earlier.inputs.values())).categories if self.earlier else None
-        self.data = data = prepare_features(settings, settings.standardize and not self.earlier, known)
+        self.data = data = prepare_features(settings, settings.standardize and not self.earlier, known, table_version)
         selection, shuffle = data.resampled or data.train.split, (settings.shuffle_window, settings.seed)
         self.train = FeatureExamples(data.train.shards.arrays, selection, *shuffle, augment)
         self.val = FeatureExamples(data.val.shards.arrays, data.val.split, relabel=data.relabel) if data.val else None

@@ -41,8 +41,9 @@ def test_a_foreign_folder_opens_from_its_headers_and_its_pickle_is_never_loaded(
     assert not Path("unpickled").exists()
 
 
-def test_shards_of_format_1_open():
-    folder = ROOT / "tests" / "formats" / "feature_shards_1"
+@pytest.mark.parametrize("version", [1, 3])
+def test_shards_of_each_format_open(version):
+    folder = ROOT / "tests" / "formats" / f"feature_shards_{version}"
     train, val = ShardDataset(folder), ShardDataset(folder / "val")
     rows = sorted((features.tolist(), train.classes[label]) for features, label in [*train, *val])
     assert rows == [([n, n + 0.5], ("even", "odd")[n % 2]) for n in range(6)]
@@ -52,7 +53,9 @@ def test_shards_of_format_1_open():
 
 
 def edit_manifest(folder, **changes):
-    (folder / "manifest.json").write_text(json.dumps(json.loads((folder / "manifest.json").read_text()) | changes))
+    manifest = json.loads((folder / "manifest.json").read_text()) | changes
+    manifest.pop("manifest_checksum", None)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,7 @@ def edit_manifest(folder, **changes):
 )
 def test_a_damaged_set_is_refused_by_file(damage, message):
     folder = shard(*numbered(25, 2), samples_per_shard=10)
+    edit_manifest(folder, checksums=None)  # which would find all of this first
     damage(folder)
     with pytest.raises(UserError, match=message):
         ShardSet.open(folder)
@@ -82,6 +86,8 @@ def test_the_fingerprint_follows_the_content_and_not_the_place():
     features, labels = numbered(3000, 20)
     first = ShardSet.open(shard(features, labels, "a", shuffle=False)).fingerprint
     assert ShardSet.open(Path(shutil.copytree("a", "moved", copy_function=shutil.copy))).fingerprint == first
+    edit_manifest(Path("moved"), checksums=None)
+    assert ShardSet.open(Path("moved")).fingerprint == first
     np.save("moved/labels_shard_000.npy", labels[::-1].astype(np.int32))
     assert ShardSet.open(Path("moved")).fingerprint != first
     features[500, 3] += 1  # between the blocks that are sampled

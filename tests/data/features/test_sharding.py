@@ -141,7 +141,7 @@ def test_an_older_set_is_refused_or_replaced_whole_and_other_files_stay():
         shard(np.full((8, 2), 1e300), np.arange(8), overwrite=True)
     assert len(ShardSet.open(folder)) == 45
     shard(*numbered(8, 2), overwrite=True)
-    names = {"features_shard_000.npy", "labels_shard_000.npy", "manifest.json", "notes.txt"}
+    names = {"features_shard_000.npy", "labels_shard_000.npy", "manifest.json", "blocks.checksums", "notes.txt"}
     assert {path.name for path in folder.iterdir()} == names
 
 

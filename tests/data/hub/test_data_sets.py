@@ -10,7 +10,7 @@ import pytest
 from shardtune.configs.train import TrainSettings
 from shardtune.launch import api
 from tests.support import tiny
-from tests.support.shards import load_shards, prose
+from tests.support.shards import flip, load_shards, prose
 
 CARD = """---
 configs:
@@ -198,6 +198,9 @@ def test_a_broken_stream_goes_on_to_the_same_bytes(hub, prepare, shardtune, mode
     assert "add --overwrite" in prepare(**flags | {"shard_size": 60}).err
 
     hub.refuse, hub.requests = lambda path: None, []
+    flip(kept := Path("shards/.web.unfinished/000000.npy"), -2)
+    assert f"{kept} is damaged" in prepare(**flags).err
+    flip(kept, -2)
     assert prepare(**flags).status == 0
     assert contents("shards") == contents("whole")
     assert not hub.downloads("train-2.parquet") + hub.downloads("train-3.parquet")

@@ -16,7 +16,7 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.cache import build_lock, cached, content_digest
 from shardtune.trainers.resolve import open_task
 from tests.support import tiny
-from tests.support.shards import prose
+from tests.support.shards import flip, prose
 
 FORKS = multiprocessing.get_context("fork")
 
@@ -80,6 +80,7 @@ def test_a_damaged_entry_is_rebuilt(outcome):
         largest.unlink,
         lambda: largest.write_bytes(whole[:-2]),
         lambda: largest.write_bytes(whole[:-8] + b"\1" * 8),
+        lambda: flip(largest, len(whole) // 2),
         lambda: manifest.write_text("[]"),
         lambda: manifest.write_text(manifest.read_text().replace('"highest_id": ', '"highest_id": 1')),
     ):
@@ -97,6 +98,9 @@ def test_a_large_file_is_read_for_its_digest_only_when_it_has_been_touched(monke
     digest, before = content_digest(path, cache_dir), path.stat()
     with mock.patch("hashlib.file_digest", side_effect=AssertionError):
         assert content_digest(path, cache_dir) == digest
+    [note] = (cache_dir / ".digests").iterdir()
+    flip(note, 5)
+    assert content_digest(path, cache_dir) == digest
     time.sleep(0.02)
     path.write_text("lamp")
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

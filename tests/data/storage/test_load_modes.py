@@ -49,7 +49,7 @@ def test_every_mode_gives_the_same_rows(free, mode, dtype, order):
     array = np.array(np.arange(65_000, 65_300).reshape(100, 3), dtype, order=order)
     rows = rows_of(array)
     assert place([rows], mode, node()) == mode
-    rows.read_ahead(0, 100)
+    rows.read_ahead(0)
     wanted = np.random.default_rng(0).integers(100, size=(7, 9))
     assert isinstance(rows.take(wanted), torch.Tensor if mode == "gpu" else np.ndarray)
     assert np.array_equal(on_host(rows.take(wanted)), array[wanted])

@@ -1,0 +1,148 @@
+"""Checksums of a set of shards, by block, so that a reader verifies only what it reads.
+
+They lie in one file beside the shards, as 64-bit numbers: for each shard that of its header, and then those of the
+blocks of its values. The set's manifest describes that file, and so stays small.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, PositiveInt
+
+from shardtune.configs.errors import UserError
+from shardtune.configs.text import reading
+from shardtune.data.storage.atomic import flush_to_disk, writing
+from shardtune.data.storage.checksums import Checksum, checksum_number, file_checksum
+from shardtune.data.storage.stored_array import StoredArray
+
+CHECKSUMS = "blocks.checksums"
+
+_NUMBER = np.dtype("<u8")
+
+
+class ChecksumFacts(BaseModel):
+    """What a manifest says of its file of checksums."""
+
+    block_bytes: PositiveInt
+    count: PositiveInt
+    checksum: str
+
+
+class ChecksumWriter:
+    """It is given each shard's values as they are written, and then its header."""
+
+    def __init__(self, path: Path, block_bytes: int) -> None:
+        self.path, self.block_bytes = path, block_bytes
+        self._numbers: list[int] = []
+        self._block, self._filled = Checksum(), 0
+        self._whole, self._count = Checksum(), 0
+
+    def add(self, values: NDArray[Any]) -> None:
+        rest = values.reshape(-1).view(np.uint8).data
+        while piece := rest[: self.block_bytes - self._filled]:
+            self._block.update(piece)
+            self._filled, rest = self._filled + len(piece), rest[len(piece) :]
+            if self._filled == self.block_bytes:
+                self._end_block()
+
+    def end_shard(self, header: bytes) -> None:
+        if self._filled:
+            self._end_block()
+        stored = np.array([checksum_number(header), *self._numbers], _NUMBER).tobytes()
+        with writing(self.path), self.path.open("ab") as file:
+            file.write(stored)
+        self._whole.update(stored)
+        self._numbers, self._count = [], self._count + 1 + len(self._numbers)
+
+    def finish(self) -> ChecksumFacts:
+        flush_to_disk(self.path)
+        return ChecksumFacts(block_bytes=self.block_bytes, count=self._count, checksum=self._whole.hexdigest())
+
+    def _end_block(self) -> None:
+        self._numbers.append(self._block.intdigest())
+        self._block, self._filled = Checksum(), 0
+
+
+@dataclass(frozen=True, eq=False)
+class ChecksumFile:
+    path: Path
+    facts: ChecksumFacts
+    mend: str
+    """What to do about damage."""
+
+    def __post_init__(self) -> None:
+        with reading(self.path):
+            self._stored.refuse_if_longer(self.path.stat().st_size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.path, self.facts, self.mend)
+
+    def places(self, sizes: Iterable[int]) -> list[int]:
+        """Where the checksums of each shard begin, given the bytes of values in all of them."""
+        return np.cumsum([0, *(1 + math.ceil(size / self.facts.block_bytes) for size in sizes)])[:-1].tolist()
+
+    def guard(self, shards: Sequence[StoredArray], places: Sequence[int]) -> list[StoredArray]:
+        """The shards with their checksums. Their headers are verified now."""
+        for shard, expected in zip(
+            shards, self.numbers().take(np.array(places, np.int64), mode="clip").tolist(), strict=True
+        ):
+            if checksum_number(shard.read_bytes(0, shard.offset)) != expected:
+                raise self.damage(shard, "its header does")
+        return [
+            CheckedArray(it.path, it.dtype, it.shape, it.offset, checksums=self, first_checksum=place + 1)
+            for it, place in zip(shards, places, strict=True)
+        ]
+
+    def numbers(self) -> NDArray[np.uint64]:
+        self._stored.check()
+        return self._mapped
+
+    def damage(self, shard: StoredArray, what_does: str) -> UserError:
+        """A checksum that does not match may be the damaged one itself."""
+        with reading(self.path):
+            if file_checksum(self.path) != self.facts.checksum:
+                return UserError(f"{self.path} is damaged, so the shards beside it cannot be verified. {self.mend}")
+        return UserError(
+            f"{shard.path} is damaged: {what_does} not match the checksum in {self.path.name}. {self.mend}"
+        )
+
+    @cached_property
+    def _stored(self) -> StoredArray:
+        return StoredArray(self.path, _NUMBER, (self.facts.count,))
+
+    @cached_property
+    def _mapped(self) -> NDArray[np.uint64]:
+        return self._stored.map()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedArray(StoredArray):
+    """A shard that has checksums."""
+
+    checksums: ChecksumFile
+    first_checksum: int
+    """The place of its first block's."""
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return self.checksums.facts.block_bytes
+
+    def verify(self, start: int, stop: int) -> None:
+        size, expected = self.block_bytes, self.checksums.numbers()
+        for block in range(start // size, math.ceil(min(stop, self.nbytes) / size)):
+            if checksum_number(self.read_bytes(*self._bytes_of(block))) != expected.item(self.first_checksum + block):
+                raise self.damage(block)
+
+    def damage(self, block: int) -> UserError:
+        start, stop = self._bytes_of(block)
+        return self.checksums.damage(self, f"its bytes {start:,} to {stop - 1:,} do")
+
+    def _bytes_of(self, block: int) -> tuple[int, int]:
+        start = self.offset + block * self.block_bytes
+        return start, min(start + self.block_bytes, self.end)
