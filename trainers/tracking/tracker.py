@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,10 +17,13 @@ from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compiling import late_work_so_far
 from shardtune.trainers.plan import Plan
+from shardtune.trainers.tasks.base import Generation
 from shardtune.trainers.tracking.report import write_report
 from shardtune.trainers.tracking.wandb_run import WandbRun
 
 log = logging.getLogger(__name__)
+
+_SAMPLES = "val/samples"
 
 
 class Tracker:
@@ -28,7 +32,7 @@ class Tracker:
     def record(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         """One step's metrics."""
 
-    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
+    def show(self, step: int, generations: Sequence[Generation]) -> None:
         """Prompts, each with what the model made of it."""
 
     def __enter__(self) -> Self:
@@ -43,9 +47,17 @@ class MainTracker(Tracker):
         self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
         self.after_probe = late_work_so_far()
         write_json(folder.paths, asdict(paths))
+        settings = plan.settings
+        config = settings.model_dump(mode="json") | {"plan": plan.as_json(), "paths": asdict(paths)}
         self.wandb = WandbRun(
-            plan.settings, {"plan": plan.as_json(), "paths": asdict(paths)}, folder.path, state.wandb_id
+            settings.wandb_project,
+            settings.wandb_run_name,
+            config,
+            folder.path,
+            state.wandb_id,
+            enabled=settings.use_wandb,
         )
+        self.wandb.catch_up(self._log_again)
         recorded = state.progress.step - bool(state.progress.unrecorded)
         self.bar = progress("training", "step", total=state.total_steps, done=recorded, keep=True)
 
@@ -61,12 +73,14 @@ class MainTracker(Tracker):
         if scores := [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("val/")]:
             log.info("step %d: %s", step, ", ".join(scores))
 
-    def show(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
-        for prompt, text in generations:
-            log.info("%s: %r -> %r", f"after step {step}" if step else "before training", prompt, text)
-            _append(self.folder.generations, {"step": step, "prompt": prompt, "text": text})
-        if generations:
-            self.wandb.log_table(step, generations)
+    def show(self, step: int, generations: Sequence[Generation]) -> None:
+        samples = [generation._asdict() for generation in generations]
+        for sample in samples:
+            when = f"after step {step}" if step else "before training"
+            log.info("%s: %r -> %r (reference: %r)", when, sample["prompt"], sample["text"], sample["reference"])
+            _append(self.folder.generations, {"step": step, **sample})
+        if samples:
+            self.wandb.log_table(_SAMPLES, step, samples)
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
         self.bar.close()
@@ -78,6 +92,16 @@ class MainTracker(Tracker):
         except Exception as error:  # it must not hide the run's own result
             log.warning("No report was written: %s", first_line(error))
         self.wandb.finish({"paths": asdict(paths)}, failed=failure is not None)
+
+    def _log_again(self, first_step: int) -> None:
+        tables = defaultdict(list)
+        for sample in map(json.loads, self.folder.generations.read_bytes().splitlines()):
+            tables[sample.pop("step")].append(sample)
+        for row in map(json.loads, self.folder.metrics.read_bytes().splitlines()):
+            if (step := row["step"]) >= first_step:
+                if step in tables:
+                    self.wandb.log_table(_SAMPLES, step, tables[step])
+                self.wandb.log({name: math.nan if value is None else value for name, value in row.items()})
 
 
 def _append(path: Path, row: Mapping[str, object]) -> None:

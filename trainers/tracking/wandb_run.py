@@ -1,70 +1,133 @@
-"""A wandb run that never prompts and never stops training."""
+"""A wandb run that never prompts, never holds up the work, and says how to upload what it could not."""
 
 import logging
 import os
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import wandb
 
 from shardtune.configs.errors import first_line
-from shardtune.configs.train import OutputSettings
+from shardtune.configs.wandb_project import entity_and_project
+from shardtune.trainers.tracking.wandb_messages import WandbMessages
+from shardtune.trainers.tracking.wandb_parts import (
+    WandbPart,
+    first_step_not_sent,
+    first_step_not_written,
+    parts_of,
+    sync_command,
+)
 
 log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 15
 _UPLOAD_SECONDS = 60
+_RETRIES = 10_000
+"""About a week of them. wandb does that for rows, but by itself drops a table after 20 tries."""
 
 
 class WandbRun:
-    def __init__(self, settings: OutputSettings, facts: Mapping[str, Any], folder: Path, run_id: str) -> None:
-        self.options: dict[str, Any] = {
-            "id": run_id,
-            "project": settings.wandb_project or os.environ.get("WANDB_PROJECT") or "shardtune",
-            "name": settings.wandb_run_name or os.environ.get("WANDB_NAME") or folder.name,
-            "dir": os.environ.get("WANDB_DIR") or folder,
-            "config": {**settings.model_dump(mode="json"), **facts},
-        }
+    """One job's part of the run `run_id`. Rows are plotted against their "step"."""
+
+    def __init__(
+        self,
+        project: str | None,
+        name: str | None,
+        config: Mapping[str, Any],
+        folder: Path,
+        run_id: str,
+        *,
+        enabled: bool = True,
+    ) -> None:
         self.run: wandb.Run | None = None
-        try:
-            self.run = self._open() if settings.use_wandb else None
-        except Exception as error:
-            log.warning("wandb cannot start (%s). The metrics are in metrics.jsonl.", first_line(error))
+        self.messages, self.is_broken = WandbMessages(), False
+        self.parts: list[WandbPart] = []
+        """Those of all jobs, this one's last."""
+        self.replaced: list[WandbPart] = []
+        """Earlier parts that need no upload once this one has arrived."""
+        if not enabled:
+            return
+        with _warning("wandb cannot start"), _withheld("WANDB_PROJECT") as usual_project:  # wandb refuses TEAM/NAME
+            entity, project = entity_and_project(project or usual_project or "shardtune")
+            name = name or os.environ.get("WANDB_NAME") or folder.name
+            root = os.environ.get("WANDB_DIR") or folder
+            if run := _open(id=run_id, entity=entity, project=project, name=name, dir=root, config=dict(config)):
+                own = WandbPart(Path(run.settings.sync_file))
+                self.parts = [*(part for part in parts_of(run_id, own.folder.parent) if part != own), own]
+                self.messages.listen()
+                self.run = run
+
+    def catch_up(self, log_again: Callable[[int], None]) -> None:
+        """Has the rows from some step on logged again: a killed job has neither uploaded nor written its last ones."""
+        if self.run is None:
+            return
+        with _warning("wandb may lack rows of earlier jobs"):
+            earlier = self.parts[:-1]
+            if self.run.offline:
+                log_again(first_step_not_written(earlier))
+                return
+            # To sync these parts later would repeat rows, and leave the run with an old summary and exit status.
+            unsent = [part for part in earlier if not part.sync_mark.exists()]
+            last_on_server = self.run.summary.get("step", -1)  # type: ignore[no-untyped-call]
+            log_again(first_step_not_sent(unsent, last_on_server))
+            for part in unsent:  # a row may have arrived without the table that it names
+                for table in part.copy_tables_to(Path(self.run.dir)):
+                    self.run.save(table, base_path=self.run.dir, policy="now", glob=False)
+            self.replaced = unsent
 
     def log(self, row: Mapping[str, Any]) -> None:
+        if self.run is None or self.is_broken:
+            return
         try:
-            if self.run:
-                self.run.log(dict(row))
+            self.run.log(dict(row))
         except Exception as error:
-            log.warning("wandb has failed (%s). The metrics are in metrics.jsonl.", first_line(error))
-            self.run = None
+            log.warning("wandb has failed, and gets no more from this job (%s).", first_line(error))
+            self.is_broken = True
 
-    def log_table(self, step: int, generations: Sequence[tuple[str, str]]) -> None:
-        rows = [[step, *generation] for generation in generations]
-        self.log({"step": step, "val/samples": wandb.Table(["step", "prompt", "text"], rows)})
+    def log_table(self, name: str, step: int, rows: Sequence[Mapping[str, str]]) -> None:
+        """Each row maps columns to texts."""
+        if self.run is None or self.is_broken:
+            return
+        if len(rows) > wandb.Table.MAX_ROWS:
+            log.warning("wandb takes only the first %d of the %d rows of %s.", wandb.Table.MAX_ROWS, len(rows), name)
+        columns = list(dict.fromkeys(column for row in rows for column in row))
+        with _warning(f"wandb did not get the table {name} of step {step}"):
+            table = wandb.Table(["step", *columns], [[step, *map(row.get, columns)] for row in rows])
+            # Unbound, it would become an artifact, which waits for the server and is staged in the user's home.
+            table.bind_to_run(self.run, name, step)  # type: ignore[no-untyped-call]
+            self.log({"step": step, name: table})
 
     def finish(self, facts: Mapping[str, Any], failed: bool) -> None:
         """`facts` replace those of the same names in the run's config."""
         if self.run is None:
             return
-        offline, files = self.run.offline, self.run.settings.sync_dir
-        try:
+        with _warning("wandb did not get all of the run"):
             self.run.config.update(dict(facts), allow_val_change=True)  # type: ignore[no-untyped-call]
             self.run.finish(exit_code=int(failed))
-        except Exception as error:
-            log.warning("wandb did not get all of the run (%s).", first_line(error))
-            offline = True
-        if offline:
-            log.info("To upload the run to wandb: wandb sync %s", shlex.quote(files))
+            if not (self.run.offline or self.is_broken or self.messages.has_given_up):
+                self._mark_as_uploaded(self.parts[-1])
+        self.messages.stop()
+        with _warning("wandb's files cannot be made ready for `wandb sync`"):
+            if command := sync_command(self.parts):
+                log.info("To upload the run to wandb: %s", command)
 
-    def _open(self) -> wandb.Run:
-        if (mode := wandb.setup().settings.mode) in ("offline", "dryrun", "disabled"):
-            return self._start("disabled" if mode == "disabled" else "offline")
+    def _mark_as_uploaded(self, own: WandbPart) -> None:
+        if error := own.upload_error():
+            log.warning("wandb did not get all of the run (%s).", error)
+            return
+        for part in (*self.replaced, own):
+            part.sync_mark.touch()
+
+
+def _open(**options: Any) -> wandb.Run | None:
+    if (mode := wandb.setup().settings.mode) == "disabled":
+        return None
+    if mode not in ("offline", "dryrun"):
         try:
             if wandb.login(prompt=False, verify=False):
-                run = self._start("online")
+                run = _start("online", options)
                 log.info("wandb: %s", run.url)
                 return run
             reason = "no API key; `wandb login` sets one"
@@ -72,12 +135,36 @@ class WandbRun:
             reason = first_line(error)
             wandb.teardown()
         log.warning("wandb logs offline (%s).", reason)
-        return self._start("offline")
+    return _start("offline", options)
 
-    def _start(self, mode: Literal["online", "offline", "disabled"]) -> wandb.Run:
-        limits = wandb.Settings(
-            init_timeout=_CONNECT_SECONDS, finish_timeout=_UPLOAD_SECONDS, finish_timeout_raises=True, console="off"
-        )
-        run = wandb.init(mode=mode, resume="allow" if mode == "online" else None, settings=limits, **self.options)
-        run.define_metric("*", step_metric="step")  # wandb's own step can only go forward, and a run's can be redone
-        return run
+
+def _start(mode: Literal["online", "offline"], options: Mapping[str, Any]) -> wandb.Run:
+    limits = wandb.Settings(
+        init_timeout=_CONNECT_SECONDS,
+        finish_timeout=_UPLOAD_SECONDS,
+        finish_timeout_raises=True,
+        x_graphql_retry_max=_RETRIES,
+        x_file_transfer_retry_max=_RETRIES,
+        console="off",
+    )
+    run = wandb.init(mode=mode, resume="allow", settings=limits, **options)
+    run.define_metric("*", step_metric="step")  # wandb's own step can only go forward, and a run's can be redone
+    return run
+
+
+@contextmanager
+def _warning(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s (%s).", what, first_line(error))
+
+
+@contextmanager
+def _withheld(variable: str) -> Iterator[str | None]:
+    value = os.environ.pop(variable, None)
+    try:
+        yield value
+    finally:
+        if value is not None:
+            os.environ[variable] = value

@@ -1,17 +1,16 @@
 import json
-import struct
 from functools import partial
 
+import psutil
 import pytest
-from wandb.proto import wandb_internal_pb2
 
+from shardtune.trainers.tracking import wandb_parts, wandb_run
 from tests.support.jobs import Job, free_port, train
-from tests.support.mishaps import before_step, fail
+from tests.support.mishaps import before_step, die, fail
 from tests.support.tasks import flags_of
+from tests.support.wandb_server import run_printed_sync
 
 pytestmark = pytest.mark.multiprocess
-
-BLOCK, HEADER = 32768, 7
 
 
 @pytest.fixture(autouse=True)
@@ -24,17 +23,8 @@ def _no_login(monkeypatch, tmp_path):
 
 
 def records(path):
-    """A .wandb file is a LevelDB log: blocks of framed chunks, of which kinds 1 and 4 end a record."""
-    data, position, chunks = path.read_bytes(), HEADER, []
-    while position + HEADER <= len(data):
-        if -position % BLOCK < HEADER:
-            position += -position % BLOCK
-        length, kind = struct.unpack_from("<HB", data, position + 4)
-        position += HEADER + length
-        chunks.append(data[position - length : position])
-        if kind in (1, 4):
-            yield wandb_internal_pb2.Record.FromString(b"".join(chunks))
-            chunks = []
+    with path.open("rb") as file:
+        return list(wandb_parts.records(file))
 
 
 def history(path):
@@ -50,9 +40,9 @@ def test_one_offline_run_holds_the_figures_and_carries_on_after_a_crash(models, 
     flags = flags_of("dialogue", models) | {"max_epochs": 2, "checkpoint_interval": 3, "wandb_project": "tides"}
     crashed = Job(2, partial(before_step, 6, fail), **flags).finish(grace=60)
     run = train(2, **flags, output_dir=crashed.folder)
-    assert "wandb sync" in run.output
 
     first, second = sorted(run.folder.glob("wandb/offline-run-*/*.wandb"))
+    assert f"wandb sync {first.parent} {second.parent}\n" in run.output
     assert first.name == second.name, "both parts have one id"
     assert [[row["step"] for row in history(part)] for part in (first, second)] == [[0, 1, 2, 3, 4, 5], [4, 5, 6, 7, 8]]
     logged = {row["step"]: row for row in history(first) + history(second)}
@@ -63,13 +53,42 @@ def test_one_offline_run_holds_the_figures_and_carries_on_after_a_crash(models, 
     opened = next(record.run for record in records(second) if record.HasField("run"))
     config = {item.key: json.loads(item.value_json) for item in opened.config.update}
     assert (opened.project, config["total_batch_size"], config["precision"]) == ("tides", 4, "fp32")
-    assert config["paths"] == run.paths
+    assert config["paths"] == run.paths and opened.resume
     assert any(record.metric.step_metric == "step" for record in records(second)), "redone steps are not dropped"
 
 
-def wait_little_for_wandb():
-    from shardtune.trainers.tracking import wandb_run
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_a_killed_run_carries_on_and_the_server_gets_every_row_and_table(models, monkeypatch, wandb_server, mode):
+    monkeypatch.setenv("WANDB_MODE", mode)
+    flags = flags_of("dialogue", models) | {"max_steps": 5, "checkpoint_interval": 3, "eval_generations": 1}
+    killed = Job(1, partial(before_step, 5, die), **flags, wandb_project="crew/tides").finish()
+    run = train(1, **flags, wandb_project="crew/tides", output_dir=killed.folder)
+    assert ("wandb sync" in run.output) == (mode == "offline") and "warning: wandb" not in run.output
+    if mode == "offline":
+        run_printed_sync(run.output)
 
+    [(key, stored)] = wandb_server.runs.items()
+    assert key == ("crew", "tides", json.loads((run.folder / "state.json").read_text())["wandb_id"])
+    logged = {row["step"]: row for row in stored.rows}
+    assert [{name: logged[row["step"]][name] for name in row} for row in run.rows] == run.rows
+    samples = [json.loads(line) for line in (run.folder / "generations.jsonl").read_text().splitlines()]
+    tables = {table["data"][0][0]: table for table in stored.tables("val/samples")}
+    assert [dict(zip(table["columns"], *table["data"], strict=True)) for table in tables.values()] == samples != []
+    assert (stored.summary["step"], stored.exit_code, stored.config["paths"]) == (5, 0, run.paths)
+
+
+def kill_wandb_core():
+    [core] = [child for child in psutil.Process().children() if child.name() == "wandb-core"]
+    core.kill()
+
+
+def test_training_outlives_wandb_core(models, wandb_server):
+    run = train(1, partial(before_step, 1, kill_wandb_core), **flags_of("dialogue", models), max_steps=3)
+    assert run.column("step") == [0, 1, 2, 3]
+    assert "warning: wandb" in run.output and "Traceback" not in run.output
+
+
+def wait_little_for_wandb():
     wandb_run._CONNECT_SECONDS = 2
 
 
