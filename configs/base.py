@@ -11,6 +11,9 @@ from pydantic.fields import FieldInfo
 from shardtune.configs.errors import UserError, shortened, suggestion
 
 FullPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Paths = Annotated[
+    list[FullPath], BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
+]
 BoolOrAuto = Annotated[
     bool | None, BeforeValidator(lambda value: None if as_listed(value, ["auto"]) == "auto" else value)
 ]

@@ -44,12 +44,22 @@ ABLATIONS = {
 }
 
 
-class SampleSettings(Settings):
-    """Dialogue samples"""
+Strategy = Literal["all_previous", "fixed_count", "fixed_ratio", "random", "none"]
 
-    extractor: Literal["continuation", "expanded"] = Field(
-        "continuation", description="One sample per item, or also one for each earlier reply of the target."
-    )
+
+class HistoryRule(BaseModel):
+    """Which of a person's earlier answers a prompt shows."""
+
+    most: int = 10
+    strategy: Strategy | None = None
+    count: int = 5
+    ratio: float | None = None
+    seed: int = 0
+
+
+class PromptSettings(Settings):
+    """Dialogue prompts"""
+
     columns: list[str] = Field([], description="Your names for the fields, as in: prompt=question completion=answer.")
     target_speaker: str | None = Field(None, description="Whom the model learns to be, in items that do not say.")
     prompt_style: str = Field(
@@ -61,9 +71,18 @@ class SampleSettings(Settings):
     ablation_configs: dict[str, Ablation] = Field(
         default_factory=dict, description="For config files: names -> use_profile, use_history, use_context."
     )
-    max_history: int = Field(10, ge=0, description="The most earlier answers of a person that a prompt shows.")
+    max_history: int = Field(
+        10, ge=0, description="The most earlier answers of a person that a prompt shows; with a strategy, 1,000."
+    )
+    history_strategy: Strategy | None = Field(None, description="Which earlier answers. Default: the latest.")
+    fixed_history_count: int = Field(5, ge=0, description="How many answers fixed_count and random show.")
+    history_ratio: float | None = Field(
+        None, ge=0, le=1, description="The share of them that fixed_ratio shows (default 0.5), or that random does."
+    )
+    sample_seed: int | None = Field(
+        None, ge=0, lt=2**32, description="Draws each person's samples at random, and decides a random history."
+    )
     max_context_turns: int | None = Field(None, ge=0, description="Keep only the last turns of each context.")
-    max_samples_per_user: int | None = Field(None, ge=1, description="Use only each person's first samples.")
     chat_template: FullPath | None = Field(None, description="A Jinja file to use in place of the model's template.")
     enable_thinking: bool | None = Field(
         None, description="The thinking switch of templates that have one. Default: the template's own."
@@ -80,6 +99,23 @@ class SampleSettings(Settings):
     @property
     def ablation(self) -> Ablation:
         return (ABLATIONS | self.ablation_configs)[self.ablation_config]
+
+    def history_rule(self, usual_seed: int) -> HistoryRule:
+        strategy, ratio = self.history_strategy, self.history_ratio
+        if strategy is None:
+            return HistoryRule(most=self.max_history)
+        return HistoryRule(
+            most=self.max_history,
+            strategy=strategy,
+            count=self.fixed_history_count,
+            ratio=0.5 if ratio is None and strategy == "fixed_ratio" else ratio,
+            seed=(usual_seed if self.sample_seed is None else self.sample_seed) * (strategy == "random"),
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _let_a_strategy_decide(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"max_history": 1000} | values if values.get("history_strategy") else values
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -131,6 +167,31 @@ class SampleSettings(Settings):
         if self.ablation_config not in (known := ABLATIONS | self.ablation_configs):
             nearest = suggestion(self.ablation_config, known)
             raise ValueError(f"--ablation_config {self.ablation_config} is none of {', '.join(known)}.{nearest}")
+        return self
+
+
+class SampleSettings(PromptSettings):
+    """Dialogue samples"""
+
+    extractor: Literal["continuation", "expanded"] = Field(
+        "continuation", description="One sample per item, or also one for each earlier reply of the target."
+    )
+    max_samples_per_user: int | None = Field(
+        None, ge=1, description="Use so many samples of each person: the first, or with --sample_seed any."
+    )
+    one_sample_per_user: bool = Field(False, description="The same as --max_samples_per_user 1.")
+    export_profiles: bool = Field(
+        True, description="With false, the model's folder holds no person's name, id, profile or history."
+    )
+
+    @property
+    def samples_per_user(self) -> int | None:
+        return 1 if self.one_sample_per_user else self.max_samples_per_user
+
+    @model_validator(mode="after")
+    def _check_samples_per_user(self) -> Self:
+        if self.max_samples_per_user not in (None, self.samples_per_user):
+            raise ValueError("--one_sample_per_user and --max_samples_per_user disagree. Keep one.")
         return self
 
 

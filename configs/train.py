@@ -214,6 +214,12 @@ class OutputSettings(Settings):
 
     output_dir: FullPath | None = Field(None, description="The run's folder. Default: a new one under outputs/.")
     eval_generations: int = Field(3, ge=0, description="Texts that a language model generates at each evaluation.")
+    eval_generation_tokens: int = Field(
+        40,
+        ge=1,
+        validation_alias=AliasChoices("eval_generation_tokens", "eval_max_new_tokens"),
+        description="The most tokens in each of those.",
+    )
     report: bool = Field(True, description="Write report.html when the job ends.")
     use_wandb: bool = Field(True, description="Log to wandb, besides metrics.jsonl.")
     wandb_project: WandbProject | None = Field(

@@ -19,6 +19,14 @@ def entity_and_project(text: str) -> tuple[str | None, str]:
     return names[0] if names[1:] else None, names[-1]
 
 
+def if_valid(stored: str | None) -> str | None:
+    """Early releases stored any name."""
+    try:
+        return stored and _checked(stored)
+    except ValueError:
+        return None
+
+
 def _checked(text: str) -> str:
     if text:
         entity_and_project(text)

@@ -8,6 +8,7 @@ from shardtune.configs.cache import CacheCommandSettings
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.check import CheckSettings
 from shardtune.configs.features import PredictSettings, ShardSettings
+from shardtune.configs.generate import CompareSettings, GenerateSettings
 from shardtune.configs.tokens import PrepareSettings
 from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
 from shardtune.configs.trainer.names import IDLE, RESTRICTIONS, TRANSLATIONS
@@ -37,6 +38,8 @@ COMMANDS: dict[str, type[Settings]] = {
     "plan": PlanSettings,
     "preview": PreviewSettings,
     "eval": EvalSettings,
+    "generate": GenerateSettings,
+    "compare": CompareSettings,
     "chat": ChatSettings,
     "export": ExportSettings,
     "prepare": PrepareSettings,

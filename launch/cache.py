@@ -1,18 +1,17 @@
 """python launch/cache.py list|prune"""
 
 import json
-import sys
 import time
-from collections.abc import Sequence
 from dataclasses import asdict
 
 from tqdm import tqdm
 
 from shardtune.configs.cache import CacheCommandSettings
-from shardtune.launch.console import run_command, say
+from shardtune.launch.console import command, say
 
 
-def cache(settings: CacheCommandSettings) -> None:
+@command("cache", CacheCommandSettings, words_mean="action")
+def main(settings: CacheCommandSettings) -> None:
     """`cache list` shows the tokenised data. `cache prune` removes what is damaged, unfinished or legacy."""
     from shardtune.data.storage.cache_upkeep import list_cache, prune_cache
 
@@ -26,12 +25,6 @@ def cache(settings: CacheCommandSettings) -> None:
     verb = "Found" if settings.action == "list" else "Would remove" if settings.dry_run else "Removed"
     size = tqdm.format_sizeof(sum(item.bytes for item in items), "B")
     say(f"{verb} {len(items)} ({size}) in {settings.cache_dir}" if items else f"{verb} nothing in {settings.cache_dir}")
-
-
-def main(argv: Sequence[str] | None = None) -> None:
-    words = list(sys.argv[1:] if argv is None else argv)
-    names_action = bool(words) and not words[0].startswith("-")
-    run_command("cache", CacheCommandSettings, cache, ["--action"] * names_action + words)
 
 
 if __name__ == "__main__":

@@ -34,18 +34,23 @@ _HUB_LOGS = ("huggingface_hub.utils._http", "huggingface_hub.file_download", "hu
 _HUB_DELAY = re.compile(r"rate limit|retry|thrown while|trying to resume|could not reach", re.I)
 
 
-def command(name: str, kind: type[S]) -> Callable[[Callable[[S], None]], Callable[..., None]]:
+def command(name: str, kind: type[S], words_mean: str = "") -> Callable[[Callable[[S], None]], Callable[..., None]]:
     """Turns a function of settings into one of the command line. Its docstring is the command's help."""
-    return lambda work: partial(run_command, name, kind, work)
+    return lambda work: partial(run_command, name, kind, work, words_mean=words_mean)
 
 
-def run_command(name: str, kind: type[S], work: Callable[[S], None], argv: Sequence[str] | None = None) -> None:
-    verbose = False
+def run_command(
+    name: str, kind: type[S], work: Callable[[S], None], argv: Sequence[str] | None = None, words_mean: str = ""
+) -> None:
+    """Words before the first flag are the value of the setting `words_mean`."""
+    words, verbose = list(sys.argv[1:] if argv is None else argv), False
+    if words_mean and words and not words[0].startswith("-"):
+        words.insert(0, f"--{words_mean}")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal that lacks a character shows its escape
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _set_up_logging()
-        settings = parse_flags(kind, name, str(work.__doc__), argv)
+        settings = parse_flags(kind, name, str(work.__doc__), words)
         verbose = settings.verbose
         if not verbose:
             _quiet_libraries()

@@ -14,6 +14,8 @@ COMMANDS = {
     "shard": "shuffle arrays or tables into feature shards",
     "cache": "list and prune the cache of tokenised data",
     "eval": "score a model or an adapter on data",
+    "generate": "add a model's replies to a test file, and score them",
+    "compare": "show several runs side by side",
     "chat": "talk to a model as it was trained to be talked to",
     "predict": "run a feature model on new rows",
     "export": "turn a checkpoint into a model folder",

@@ -7,14 +7,16 @@ which must agree. What is still open after that follows from the device and from
 import hashlib
 import logging
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
 from shardtune.configs.demo import DEMO
 from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError, shortened
+from shardtune.configs.generate import GenerateSettings
 from shardtune.configs.hub import HubData
-from shardtune.configs.train import LENGTH, EvalSettings, TrainSettings
+from shardtune.configs.train import LENGTH, EvalSettings, PreviewSettings, TrainSettings
 from shardtune.configs.words import PRESETS
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
@@ -29,8 +31,12 @@ from shardtune.trainers.lm.loading import at_commits
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.tasks import TASKS
 from shardtune.trainers.tasks.base import Task
+from shardtune.trainers.tasks.features import EarlyFeatureSettings, FeaturesTask
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T", bound=TrainSettings)
+P = TypeVar("P", bound=TrainSettings | GenerateSettings)
 
 _CURVE = ("min_lr", "warmup_start_lr", "warmup_shape")
 """Early releases did not take these from a DeepSpeed file, so a run that goes on keeps its own."""
@@ -53,7 +59,8 @@ def resolve(
     batching = Batching.of(settings, world_size, settings.example_size)
     settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
 
-    task = TASKS[str(settings.task)](settings)
+    began_early = isinstance(earlier, EarlyFeatureSettings) and settings.task == "features"
+    task = FeaturesTask(settings, table_version=1) if began_early else TASKS[str(settings.task)](settings)
     schedule = Schedule(settings, len(task.train), batching.examples_per_step)
     as_begun = replace(schedule, settings=earlier) if earlier else schedule
     found = {
@@ -110,6 +117,8 @@ def _going_on(asked: TrainSettings, earlier: TrainSettings) -> TrainSettings:
     if earlier.task != "tokens" and asked.eval_steps == earlier.eval_steps:  # it had no effect when the run began
         asked = asked.with_values(eval_steps=None)
     asked = asked.with_values(hub_commits=earlier.hub_commits | asked.hub_commits)
+    if asked.data == earlier.data:  # a later release may tell the same files to be of another kind
+        asked = asked.with_defaults(task=earlier.task)
     if asked.use_lora and asked.lora_experts is None:
         asked = asked.with_values(lora_experts=earlier.lora_experts)
     return asked.with_values(precision=earlier.precision) if asked.precision == "auto" else asked
@@ -141,6 +150,8 @@ def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | 
     settings = _at_hand(asked)
     if isinstance(settings, EvalSettings):
         settings = _for_scoring(settings)
+    elif isinstance(settings, PreviewSettings):
+        settings = _as_model_says(settings)
 
     task: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
     if idle := sorted((asked.unused(task) - {"eval_steps"}) & asked.model_dump(exclude_defaults=True).keys()):
@@ -178,9 +189,17 @@ def _for_scoring(asked: EvalSettings) -> EvalSettings:
     off = dict.fromkeys(("from_scratch", "use_lora", "activation_checkpointing", "compile"), False)
     unset = dict.fromkeys(("early_stopping_patience", "augment", "gradient_accumulation_steps"))
     settings = asked.with_values(**off, **unset, dropout=0, max_steps=1, class_sampling=[]).with_defaults(val_ratio=0)
+    return _as_model_says(settings)
+
+
+def _as_model_says(settings: T) -> T:
     if TASKS["features"].recognizes(settings) or not (path := model_file(settings.model, PROMPTING)):
         return settings
-    trained = Prompting.read(path)
+    return as_trained(settings, Prompting.read(path))
+
+
+def as_trained(settings: P, trained: Prompting) -> P:
+    """`settings`, with the defaults that give the prompts that a model was trained on."""
     style: str = trained.prompt_style
     if style == "file":
         source = str(trained.style_template).encode()
@@ -190,6 +209,16 @@ def _for_scoring(asked: EvalSettings) -> EvalSettings:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(source)
         style = str(file)
-    settings = settings.with_values(ablation_configs=settings.ablation_configs | {"trained": trained.ablation})
-    lengths = trained.model_dump(include={"max_length", "max_context_turns"})
-    return settings.with_defaults(**lengths, prompt_style=style, ablation_config="trained")
+    rule = trained.history
+    return settings.with_values(
+        ablation_configs=settings.ablation_configs | {"trained": trained.ablation}
+    ).with_defaults(
+        **trained.model_dump(include={"max_length", "max_context_turns", "target_speaker"}),
+        prompt_style=style,
+        ablation_config="trained",
+        max_history=rule.most,
+        history_strategy=rule.strategy,
+        fixed_history_count=rule.count,
+        history_ratio=rule.ratio,
+        sample_seed=rule.seed if rule.strategy == "random" else None,
+    )

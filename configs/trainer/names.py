@@ -170,6 +170,7 @@ IDLE = {
         ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         ignore_bias_buffers full_determinism""",
     "shardtune chooses its own kernels": """attn_implementation use_liger_kernel liger_kernel_config use_liger
+        use_flash_attention_2 use_flash_attn
         use_cache torch_compile_backend torch_compile_mode torch_empty_cache_steps gradient_checkpointing_kwargs
         activation_checkpointing_kwargs activation_offloading auto_find_batch_size low_cpu_mem_usage
         half_precision_backend fp16_opt_level bnb_4bit_quant_type bnb_4bit_quant_storage use_bnb_nested_quant""",

@@ -1,8 +1,8 @@
 """A corpus's samples, rendered on all cores and written in order."""
 
 from collections import Counter
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from itertools import groupby, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -16,8 +16,10 @@ from shardtune.data.dialogue.render.encoding import NO_IDS
 from shardtune.data.dialogue.render.prompting import Persona
 from shardtune.data.dialogue.render.rendering import Rendered, Renderer
 from shardtune.data.dialogue.samples import Sample, SampleWriter
+from shardtune.data.dialogue.split import digest
 from shardtune.data.io.progress import progress
 from shardtune.data.io.workers import map_forked
+from shardtune.data.order import permutation
 from shardtune.data.storage.container import usable_cores
 
 _SAMPLES_AT_ONCE = 256
@@ -32,7 +34,7 @@ class _Pending(NamedTuple):
     """The turns of the item that are its context."""
     person: Person
     is_wanted: bool
-    """False if a limit was already reached when it came up."""
+    """False if it was not drawn, or a limit was already reached when it came up."""
 
 
 class Builder:
@@ -50,15 +52,15 @@ class Builder:
         def limit_reached(person: Person) -> str:
             if writer.samples == self.settings.max_samples:
                 return "over_max_samples"
-            return "over_max_samples_per_user" * (kept[person.identity] == self.settings.max_samples_per_user)
+            return "over_max_samples_per_user" * (kept[person.identity] == self.settings.samples_per_user)
 
         def chunks() -> Iterator[list[_Pending]]:
-            chunk: list[_Pending] = []
-            for sample, origin, derived in self.corpus.samples(split):
+            chunk, samples = list[_Pending](), self.corpus.samples(split, self.counts.dropped)
+            for (sample, origin, derived), is_drawn in zip(samples, self._drawn(split), strict=False):
                 if len(chunk) >= _SAMPLES_AT_ONCE and origin != chunk[-1].origin:
                     yield chunk
                     chunk = []
-                person, is_wanted = sample.person, not limit_reached(sample.person)
+                person, is_wanted = sample.person, is_drawn and not limit_reached(sample.person)
                 if history and is_wanted:
                     person = person._replace(history=history.before(origin, sample.answer, derived))
                 chunk.append(_Pending(origin, len(sample.context), person, is_wanted))
@@ -66,13 +68,14 @@ class Builder:
 
         with progress(f"tokenising {split}", unit=" samples") as bar:
             for chunk, results in map_forked(self._render, chunks(), usable_cores()):
-                for (origin, _, person, _), rendered in zip(chunk, results, strict=True):
+                for (origin, _, person, is_wanted), rendered in zip(chunk, results, strict=True):
                     ids = np.concatenate([ids[: rendered.shared], rendered.own])
-                    if limit := limit_reached(person):  # asked again, as workers run ahead by a number of their own
+                    # Asked again, since how far the workers run ahead depends on their number.
+                    if limit := limit_reached(person) or "over_max_samples_per_user" * (not is_wanted):
                         self.counts.dropped[limit] += 1
                     elif self._is_usable(rendered):
                         writer.add(Sample(ids, rendered.prompt_length), int(self.corpus.conversations[origin]))
-                        kept.update([person.identity] if self.settings.max_samples_per_user else [])
+                        kept.update([person.identity] if self.settings.samples_per_user else [])
                         self.counts.truncated.update(rendered.cuts)
                         self.counts.samples_with_profile += bool(person.profile)
                         self.counts.samples_with_history += bool(person.history)
@@ -81,6 +84,18 @@ class Builder:
                 bar.update(len(chunk))
         self.counts.highest_id = max(self.counts.highest_id, writer.highest_id)
         return writer.samples
+
+    def _drawn(self, split: str) -> Iterable[bool]:
+        """For each sample, whether it is among those that --sample_seed draws for its person."""
+        most, seed = self.settings.samples_per_user, self.settings.sample_seed
+        if most is None or seed is None:
+            return repeat(True)
+        persons = [digest(each.sample.person.identity) for each in self.corpus.samples(split, Counter())]
+        taken, drawn = Counter[int](), [False] * len(persons)
+        for index in permutation(len(persons), seed):
+            taken[persons[index]] += 1
+            drawn[index] = taken[persons[index]] <= most
+        return drawn
 
     def _render(self, chunk: list[_Pending]) -> list[Rendered]:
         results: list[Rendered] = []

@@ -1,5 +1,7 @@
 """All items of a job, grouped into conversations and split. Their text stays on disk."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from itertools import takewhile
@@ -30,18 +32,27 @@ class DialogueCorpus:
         val_data: Sequence[Path],
         folder: Path,
         files: ExitStack,
+        to_answer: bool = False,
     ) -> None:
-        """Scratch files are made in `folder`, and go when `files` closes."""
+        """Scratch files are made in `folder`, and go when `files` closes.
+
+        With `to_answer`, `val_data` is a test file, whose items may lack their replies, and `data` is their past.
+        """
         self.settings, self.counts = settings, Counts()
         self.items = Spool[Item](files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.timelines = Timelines() if settings.ablation.use_history else None
         grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.reader = Reader(
-            read_renames(settings.columns), settings.target_speaker or "", self.counts, self._skip_record, folder
+            read_renames(settings.columns),
+            settings.target_speaker or "",
+            self.counts,
+            self._skip_record,
+            folder,
+            to_answer,
         )
-        self._read(data, grouping)
+        self._read(data, grouping, usual_time=-math.inf if to_answer else None)
         items_in_data = len(self.items)
-        self._read(val_data, grouping)
+        self._read(val_data, grouping, usual_time=math.inf if to_answer else None)
         self.reader.check_settings()
 
         self.conversations = grouping.numbers()
@@ -61,18 +72,19 @@ class DialogueCorpus:
         self.counts.dropped["bad_record"] += 1
         self.counts.first_fault = self.counts.first_fault or f"{fault}{advice}"
 
-    def samples(self, split: str) -> Iterator[Extracted]:
+    def samples(self, split: str, dropped: Counter[str]) -> Iterator[Extracted]:
         if self.settings.extractor == "expanded":
-            return expanded(self.items, self.splits[split], self.conversations, self.counts.dropped)
-        return continuations(self.items, self.splits[split], self.counts.dropped)
+            return expanded(self.items, self.splits[split], self.conversations, dropped)
+        return continuations(self.items, self.splits[split], dropped)
 
     def history(self, split: str) -> History | None:
+        """Only without a strategy do validation prompts show validation answers, as stored runs have it."""
         if self.timelines is None:
             return None
-        shown = self.splits["train"] if split == "train" else np.arange(len(self.items))
-        return History(
-            self.timelines, self.conversations, shown, lambda index: self.items[index].answer, self.settings.max_history
-        )
+        rule, every = self.settings.history_rule(self.settings.seed), np.arange(len(self.items))
+        shown = np.isin(every, self.splits["train"]) | (rule.strategy is None and not self.reader.to_answer)
+        members = self.splits["train"] if split == "train" else every
+        return History(self.timelines, self.conversations, members, shown, lambda index: self.items[index].answer, rule)
 
     def _skip_record(self, fault: UserError) -> None:
         reader = self.reader
@@ -82,13 +94,13 @@ class DialogueCorpus:
         self.skip(fault, advice)
         self.counts.items += 1
 
-    def _read(self, paths: Sequence[Path], grouping: Conversations) -> None:
+    def _read(self, paths: Sequence[Path], grouping: Conversations, usual_time: float | None) -> None:
         counts = self.counts
         with progress("reading", unit=" items") as bar:
             for item in self.reader.items(paths):
                 try:
                     if self.timelines:
-                        self.timelines.add(item)
+                        self.timelines.add(item, usual_time)
                 except UserError as fault:
                     self.skip(fault)
                     counts.items += 1

@@ -50,10 +50,14 @@ class Counts(BaseModel):
             )
         if settings.target_speaker and not self.target_turns:
             yield f"--target_speaker {settings.target_speaker} speaks in no context. Is it spelled right?"
-        if settings.ablation.use_history and not self.samples_with_history:
+        if settings.ablation.use_history and settings.history_strategy != "none" and not self.samples_with_history:
             yield "No sample has any history: no person has an earlier answer in another conversation."
         if settings.ablation.use_profile and not settings.ablation.use_context and not self.samples_with_profile:
             yield f"No sample has a profile, which --ablation_config {settings.ablation_config} relies on."
+        if settings.history_strategy not in (None, "none") and not settings.ablation.use_history:
+            yield f"--history_strategy has no effect, as --ablation_config {settings.ablation_config} shows no history."
+        if self.dropped["over_max_samples_per_user"] and settings.sample_seed is None:
+            yield "Hint: each person's first samples are kept, which have least history. --sample_seed draws them."
         if self.derivable_from_messages and not self.derived:
             yield (
                 f"Hint: only the last reply of each conversation is trained, and {self.derivable_from_messages:,} "
@@ -66,7 +70,7 @@ class Counts(BaseModel):
         if self.preference_pairs:
             yield f"{self.preference_pairs:,} records are preference pairs: only the chosen side is trained."
         if unwanted := self.dropped["labelled_false"]:
-            yield f"{unwanted:,} records are labelled false, and are dropped. --columns label=none trains on them too."
+            yield f"{unwanted:,} replies are labelled false, and are dropped. --columns label=none trains on them too."
         if self.empty_prompts:
             yield f"{self.empty_prompts:,} of {self.items:,} items have an empty prompt: their replies answer nothing."
         if self.unused_fields:

@@ -76,6 +76,8 @@ class Item(NamedTuple):
     from_messages: bool = False
     """Whether its file gives roles. People expect every reply in such a file to be learnt."""
     basis: Basis = "roles"
+    unwanted: int = 0
+    """Its replies that are labelled false, and so are context only."""
     tail: tuple[Turn, ...] = ()
     """The turns after the last trained reply."""
     place: str = ""

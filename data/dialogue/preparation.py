@@ -25,6 +25,7 @@ RENDERING_VERSION = 2
 
 _DECIDING = {"extractor", "columns", "skip_bad_records", "target_speaker", "max_samples_per_user"}
 """The settings that change the samples and are not part of `Prompting`."""
+_DECIDING_IF_SET = {"one_sample_per_user", "sample_seed"}
 
 _MENDS = {
     "context_ends_with_target": 'The target is the one who says the continuation; in items, that is the source "user". '
@@ -48,15 +49,21 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
     warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
     prompting = Prompting.of(settings, template.in_data)
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
+    unkeyed = {
+        "target_speaker",
+        *["history"] * (not settings.history_strategy),
+        *["special_tokens"] * (not template.in_data),
+    }
     key = {
         "data": [content_digest(path, settings.cache_dir) for path in data],
         "val_data": [content_digest(path, settings.cache_dir) for path in val_data],
         "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
         "tokenizer": tokenizer_digest(template.tokenizer),
         "template": template.source,
-        "prompting": prompting.model_dump(mode="json", exclude=None if template.in_data else {"special_tokens"}),
+        "prompting": prompting.model_dump(mode="json", exclude=unkeyed),
         "history": settings.max_history if settings.ablation.use_history else None,
-        "settings": settings.model_dump(include=_DECIDING),
+        "settings": settings.model_dump(include=_DECIDING)
+        | settings.model_dump(include=_DECIDING_IF_SET, exclude_defaults=True),
     }
 
     def build(folder: Path) -> dict[str, Any]:

@@ -51,7 +51,9 @@ class Read:
         settings = TrainSettings.parse({"data": path, "val_ratio": 0, "extractor": "expanded"} | flags)
         with ExitStack() as files:
             corpus = DialogueCorpus(settings, record_files([path]), [], Path.cwd(), files)
-            self.samples, self.val = ([each.sample for each in corpus.samples(split)] for split in ("train", "val"))
+            self.samples, self.val = (
+                [each.sample for each in corpus.samples(split, corpus.counts.dropped)] for split in ("train", "val")
+            )
         self.counts = counts = corpus.counts
         self.notes = "\n".join(counts.notes(settings))
         assert counts.items + counts.derived == len(self.samples) + len(self.val) + counts.dropped.total()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -27,6 +27,14 @@ class DataSummary:
     lines: list[str]
     advice: dict[str, str] = field(default_factory=dict)
     """The settings that suit this data best."""
+
+
+class Generation(NamedTuple):
+    prompt: str
+    """Its end."""
+    reference: str
+    text: str
+    """What the model wrote."""
 
 
 class Task(ABC):
@@ -87,7 +95,7 @@ class Task(ABC):
         """The validation metrics, from the module's sums over all examples."""
         return {name: total.item() / supervised for name, total in sums.items()}
 
-    def generate(self, model: Any, ranks: Ranks) -> list[tuple[str, str]]:
+    def generate(self, model: Any, ranks: Ranks) -> list[Generation]:
         """A few prompts, each with what the model makes of it now. Called on all ranks."""
         return []
 

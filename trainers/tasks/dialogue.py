@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.text import read_text
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.batches import DialogueExamples, padded_rows
 from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
-from shardtune.data.dialogue.render.template import PLAIN_TEMPLATE, ChatTemplate, with_variables
+from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch, Layout
@@ -30,7 +29,7 @@ from shardtune.trainers.lm.model import LanguageModel
 from shardtune.trainers.lm.probe import choose_trees
 from shardtune.trainers.lm.trees.support import expected_paths
 from shardtune.trainers.lm.vocabulary import is_untrained_and_frozen
-from shardtune.trainers.tasks.base import DataSummary
+from shardtune.trainers.tasks.base import DataSummary, Generation
 from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
@@ -51,8 +50,7 @@ class DialogueTask(LanguageTask):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self._choose_template()
-        self.template = ChatTemplate(self.tokenizer, in_data=self._tokens_in_data())
+        self.template = ChatTemplate.chosen(self.tokenizer, settings, self._tokens_in_data())
         self.stop_ids = [*self.template.stop_ids, *self.stop_ids]
 
         prepared = prepare_dialogues(settings, self.template)
@@ -81,15 +79,6 @@ class DialogueTask(LanguageTask):
         path = model_file(self.settings.model, PROMPTING)
         earlier = Prompting.read(path).special_tokens if path else []
         return list(dict.fromkeys([*earlier, *self.settings.special_tokens]))
-
-    def _choose_template(self) -> None:
-        """The template that is trained on is exported, so that inference needs no setting to match it."""
-        if self.settings.chat_template:
-            self.tokenizer.chat_template = read_text(self.settings.chat_template)
-        elif not self.tokenizer.chat_template:
-            log.info("%s has no chat template, so a plain one is used and exported with it.", self.settings.model)
-            self.tokenizer.chat_template = PLAIN_TEMPLATE
-        self.tokenizer.chat_template = with_variables(self.tokenizer, self.settings.template_variables)
 
     def summary(self, layout: Layout) -> DataSummary:
         counts, train, val = self.counts, len(self.train), len(self.val or ())
@@ -167,16 +156,17 @@ class DialogueTask(LanguageTask):
 
     def describe_model(self, model: LanguageModel, folder: Path) -> None:
         super().describe_model(model, folder)
-        self.prompting.write(folder / PROMPTING)
+        (self.prompting if self.settings.export_profiles else self.prompting.without_profiles()).write(
+            folder / PROMPTING
+        )
 
-    def generate(self, model: LanguageModel, ranks: Ranks) -> list[tuple[str, str]]:
+    def generate(self, model: LanguageModel, ranks: Ranks) -> list[Generation]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations
         count = min(wanted, len(samples))
         chosen = [samples[index * len(samples) // count] for index in range(count)]
-        prompts = [sample.ids[: sample.prompt_length].tolist() for sample in chosen]
-        return list(zip(map(self._last_words, prompts), self.continue_texts(model, prompts, ranks), strict=True))
+        return self.continued(model, [(sample.ids.tolist(), sample.prompt_length) for sample in chosen], ranks)
 
-    def _last_words(self, prompt: list[int]) -> str:
+    def prompt_end(self, prompt: list[int]) -> str:
         """The last line of the last message."""
         return self.decode(prompt).removesuffix(self.template.usual.cue).rpartition("\n")[2]
 

@@ -27,9 +27,9 @@ from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.lm.source import SourceFiles
 from shardtune.trainers.lm.vocabulary import Vocabulary
-from shardtune.trainers.tasks.base import Task
+from shardtune.trainers.tasks.base import Generation, Task
 
-_GENERATED_TOKENS = 40
+_PROMPT_CHARS_SHOWN = 200
 
 
 class LanguageTask(Task):
@@ -131,23 +131,36 @@ class LanguageTask(Task):
             return " ".join(map(str, ids))
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def continue_texts(self, model: LanguageModel, prompts: list[list[int]], ranks: Ranks) -> list[str]:
-        """The model's most likely next tokens, as far as a stop token. One batch, as ZeRO-3 gathers in every pass."""
-        if not prompts:
+    def prompt_end(self, prompt: list[int]) -> str:
+        return self.decode(prompt)
+
+    def continued(self, model: LanguageModel, samples: list[tuple[list[int], int]], ranks: Ranks) -> list[Generation]:
+        """For ids and how many of them are the prompt, the model's most likely next tokens, as far as a stop token.
+
+        They are one batch, as ZeRO-3 gathers in every pass.
+        """
+        if not samples:
             return []
+        prompts, most = [ids[:length] for ids, length in samples], self.settings.eval_generation_tokens
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(ranks.device)
         with model.own_attention(), varying_shapes():
             output = cast(Any, model.lm).generate(
                 ids.clamp(min=0),
                 attention_mask=(ids >= 0).long(),
                 do_sample=False,
-                max_new_tokens=min(_GENERATED_TOKENS, self.settings.max_length - ids.shape[1]),
+                max_new_tokens=min(most, self.settings.max_length - ids.shape[1]),
                 eos_token_id=self.stop_ids or None,
                 pad_token_id=next(iter(self.stop_ids), 0),
                 synced_gpus=ranks.world_size > 1,  # under ZeRO-3 a rank that has finished must go on gathering
             )
-        rows = output[:, ids.shape[1] :].tolist()
-        return [self.decode([token for token in row if token not in self.stop_ids]) for row in rows]
+
+        def text(tokens: list[int]) -> str:
+            return self.decode([token for token in tokens[:most] if token not in self.stop_ids])
+
+        return [
+            Generation(self.prompt_end(whole[:length])[-_PROMPT_CHARS_SHOWN:], text(whole[length:]), text(row))
+            for (whole, length), row in zip(samples, output[:, ids.shape[1] :].tolist(), strict=True)
+        ]
 
     def describe_model(self, model: LanguageModel, folder: Path) -> None:
         export.write_configs(model.lm, self.config, self.stop_ids, folder, keeps_dtypes=bool(model.source))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from shardtune.data.dialogue.formats.calls import read_calls, read_tools, read_written_calls
 from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
 from shardtune.data.dialogue.formats.speakers import CALL_ROLES, Speaker, cast, role_of, spelling_of, stated_speaker
-from shardtune.data.dialogue.formats.spellings import CONTENT
+from shardtune.data.dialogue.formats.spellings import CONTENT, LABEL
 from shardtune.data.dialogue.items import Item, Person, ToolCall, Turn
 
 
@@ -36,7 +36,17 @@ def read_turns(messages: Sequence[Fields], speakers: Sequence[Speaker] = ()) -> 
 
 def read_conversation(record: Fields, messages: Sequence[Fields], target_speaker: str) -> Item:
     speakers, basis = cast(messages, record.label("target_speaker") or target_speaker)
-    return item_of_turns(record, read_turns(messages, speakers))._replace(basis=basis)
+    replies = (message for message, speaker in zip(messages, speakers, strict=True) if speaker.role == "assistant")
+    item = item_of_turns(record, read_turns(messages, speakers))
+    return item._replace(basis=basis, unwanted=sum(map(is_labelled_false, replies)))
+
+
+def is_labelled_false(fields: Fields) -> bool:
+    """Words such as no may be classes, so they are verdicts only in a field that --columns names as the label."""
+    if fields.values.keys().isdisjoint(LABEL):
+        return False
+    label = fields.label(fields.find(*LABEL)).lower()
+    return label == "false" or (fields.is_renamed("label") and label in ("no", "bad", "negative", "-1"))
 
 
 def item_of_turns(record: Fields, turns: Sequence[Turn]) -> Item:
@@ -100,4 +110,4 @@ def _is_trained(message: Fields) -> bool:
     weight = str(message.take(name)).strip().lower() if name else "1"
     if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
         raise message.fault(name, f"is {weight[:40]}, but a reply is either trained (1) or not (0)")
-    return weight in ("1", "1.0", "true")
+    return weight in ("1", "1.0", "true") and not is_labelled_false(message)

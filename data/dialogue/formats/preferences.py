@@ -22,6 +22,7 @@ from shardtune.data.dialogue.formats.transcripts import is_chat, read_transcript
 from shardtune.data.dialogue.formats.unused import unused_fields
 from shardtune.data.dialogue.items import Item
 
+_MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HOLDS_MESSAGES = r"""\s*(\[\s*)?\{\s*['"](role|content|from|value)['"]"""
 
 
@@ -33,9 +34,13 @@ def is_preference(record: Fields) -> bool:
     takes_a_side = any(record.column(name) in (chosen, rejected or chosen) for name in MESSAGES)
     if takes_a_side or any(map(record.is_renamed, (*ANSWER, "continuation"))):
         return False
-    value = record.values[chosen]
-    is_mark = isinstance(value, bool) or str(value).strip().lower() in ("true", "false", "0", "1")
+    is_mark = str(record.values[chosen]).strip().lower() in _MARKS
     return not is_mark or bool(rejected and not record.filled(*ANSWER, *MESSAGES))
+
+
+def is_unchosen(record: Fields) -> bool:
+    """For a record in which `chosen` is only a mark."""
+    return record.find(*CHOSEN) == "chosen" and _MARKS.get(record.label("chosen").lower()) is False
 
 
 def read_preference(record: Fields, target_speaker: str) -> Item:
@@ -52,11 +57,11 @@ def _read_side(record: Fields, side: str, other: str | None, target_speaker: str
     record.take(other)
     if record.holds_nested("input", r"""\s*\{\s*['"](messages|tools)['"]"""):  # OpenAI's
         request = record.object("input")
-        return read_conversation(
-            request, read_log(request, request.require(*MESSAGES)) + _reply(record, side), target_speaker
-        )
+        asked = read_log(request, request.require(*MESSAGES))
+        return read_conversation(request, asked + _reply(record, side, asked), target_speaker)
 
-    prompt, reply = _prompt(record), _reply(record, side)
+    prompt = _prompt(record)
+    reply = _reply(record, side, prompt or [])
     if prompt is not None:
         return read_conversation(record, _joined(prompt, reply), target_speaker)
     return read_conversation(record, reply if len(reply) > 1 else _parted(record, side, other), target_speaker)
@@ -77,12 +82,15 @@ def _prompt(record: Fields) -> list[Fields] | None:
     return [said("user", text)]
 
 
-def _reply(record: Fields, side: str) -> list[Fields]:
+def _reply(record: Fields, side: str, prompt: list[Fields]) -> list[Fields]:
+    """A text that looks like a chat is one only if it repeats the prompt, or there is none."""
     if record.holds_nested(side, _HOLDS_MESSAGES):
         value = record.nested(side)
         is_one = isinstance(value, dict) and not all(isinstance(inner, list) for inner in value.values())
         return record.adopt(side, [value]) if is_one else read_log(record, side)
-    return read_log(record, side) if is_chat(text := record.text(side)) else [said("assistant", text)]
+    text, asked = record.text(side), set(filter(None, map(_words, prompt)))
+    turns = read_log(record, side) if is_chat(text) else []
+    return turns if turns and (not asked or asked & set(map(_words, turns[:2]))) else [said("assistant", text)]
 
 
 def _joined(prompt: list[Fields], reply: list[Fields]) -> list[Fields]:

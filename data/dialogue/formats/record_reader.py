@@ -12,9 +12,9 @@ from shardtune.data.dialogue.formats.fields import BadFieldError, Fields, Rename
 from shardtune.data.dialogue.formats.instructions import read_completion, read_instruction
 from shardtune.data.dialogue.formats.layouts import Format, as_fields, dialogue_records, format_of, log_field
 from shardtune.data.dialogue.formats.logs import read_log
-from shardtune.data.dialogue.formats.messages import read_conversation
+from shardtune.data.dialogue.formats.messages import is_labelled_false, read_conversation
 from shardtune.data.dialogue.formats.people import COLLECTIONS, read_item, read_person
-from shardtune.data.dialogue.formats.preferences import read_preference, verdict
+from shardtune.data.dialogue.formats.preferences import is_unchosen, read_preference, verdict
 from shardtune.data.dialogue.formats.reply_trees import ReplyTree, nested_tree, read_tree, root_of
 from shardtune.data.dialogue.formats.spellings import ANSWER, CONVERSATION_ID
 from shardtune.data.dialogue.formats.turn_rows import TurnRow
@@ -126,7 +126,11 @@ class RecordReader:
         for item in found:
             if isinstance(item, Item) and (item.basis != "absent" or self.to_answer):
                 said.update(turn.text.strip() for turn in (*item.context, item.reply))
-                self.findings.found.append(_placed(item, sources[0], place, tree_id))
+                unwanted = 0 if self.to_answer else item.unwanted
+                counts.items += unwanted
+                counts.dropped.update(["labelled_false"] * unwanted)
+                if not (unwanted and item.reply.is_blank):
+                    self.findings.found.append(_placed(item, sources[0], place, tree_id))
                 continue
             if isinstance(item, Item):
                 self.findings.others |= dict.fromkeys(turn.speaker for turn in item.context if turn.speaker)
@@ -135,8 +139,9 @@ class RecordReader:
         counts.unused_fields.update(sorted(unused_fields(sources, said)) if said else ())
 
     def _is_unwanted(self, record: Fields) -> bool:
-        label = "" if self.to_answer else verdict(record)
-        return label == "false" or (label == "0" and not self._has_classes)
+        if self.to_answer:
+            return False
+        return is_labelled_false(record) or is_unchosen(record) or (verdict(record) == "0" and not self._has_classes)
 
     @cached_property
     def _has_classes(self) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardtune.data.dialogue.formats.fields import Fields
-from shardtune.data.dialogue.formats.messages import item_of_turns, read_turns
+from shardtune.data.dialogue.formats.messages import is_labelled_false, item_of_turns, read_turns
 from shardtune.data.dialogue.formats.speakers import cast
 from shardtune.data.dialogue.formats.spellings import CONTENT, REPLIES
 from shardtune.data.dialogue.items import Anchor, Dropped, Item, Turn
@@ -44,6 +44,9 @@ def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, to_answer: b
         has_item = True
         if path[-1].label("deleted").lower() in ("true", "1"):
             yield "deleted"
+            continue
+        if is_labelled_false(path[-1]) and not to_answer:
+            yield "labelled_false"
             continue
         item = item_of_turns(record, [*(turn._replace(trained=turn.role != "assistant") for turn in before), last])
         unanswered = (Turn("user", reply.label(reply.find(*CONTENT))) for reply in replies if not tree[reply])

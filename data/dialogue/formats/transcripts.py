@@ -12,6 +12,7 @@ _NAME = r"(?P<name>#?[^\W\d][\w#.'-]{0,30}(?: [\w#.'-]{1,30}){0,2})"
 _LABEL = re.compile(rf"^[ \t]*(?:\*\*|<)?{_NAME}(?:\*\*|>)? ?(?:(?<!\d):(?!//)|:(?![\d/])|\uff1a)(?:\*\*)?", re.M)
 _HEADING = re.compile(rf"###[ \t]*{_NAME}:")
 _NUMBERED = re.compile(r"#?(user|person|speaker|agent|participant|human)[ _-]?(\d+|[a-d])#?", re.I)
+_INLINE_LABEL = re.compile(r"(?<!\S)(?P<name>(?:User|Person|Speaker) ?\d|Human|User|Assistant|USER|ASSISTANT):(?!\S)")
 _ASIDE = re.compile(r"note|p\.?s\.?|tip|warning|edit|example|step \d+", re.I)
 _TOOL_LABELS = ("tool", "function_response", "tool_response")
 
@@ -75,6 +76,8 @@ def _chat_labels(text: str) -> list[Label]:
     if headings := _role_labels([label for label in _HEADING.finditer(text) if role_of(label["name"])]):
         return headings
     labels = list(_LABEL.finditer(text))
+    if len(labels) == 1 and _is_chatter(labels[0]["name"]):  # all its turns may stand on one line
+        labels = list(_INLINE_LABEL.finditer(text)) or labels
     if text.startswith("\n\nHuman:") and "\n\nAssistant:" in text:
         return [label for label in labels if label[0] in ("Human:", "Assistant:") and _follows_blank_line(label)]
     if labels and _NUMBERED.fullmatch(labels[0]["name"]):

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 from pydantic import BaseModel
 
-from shardtune.configs.dialogue import PROMPT_STYLES, Ablation
+from shardtune.configs.dialogue import PROMPT_STYLES, Ablation, HistoryRule
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.text import read_text
 from shardtune.configs.train import DialogueDataSettings
@@ -45,17 +45,25 @@ class Prompting(Versioned):
     max_context_turns: int | None = None
     special_tokens: list[str] = []
     """Those that the messages may hold. Any other stays text there."""
+    target_speaker: str | None = None
+    history: HistoryRule = HistoryRule()
     persons: list[Persona] = []
 
     @classmethod
     def of(cls, settings: DialogueDataSettings, special_tokens: Sequence[str] = ()) -> Self:
         style = settings.prompt_style
         source = {"chat": None, "simple": SIMPLE}[style] if style in PROMPT_STYLES else _read_style(style)
-        values = settings.model_dump(include={"max_length", "max_context_turns"}) | {"special_tokens": special_tokens}
+        values = settings.model_dump(include={"max_length", "max_context_turns", "target_speaker"})
+        values |= {"special_tokens": special_tokens, "history": settings.history_rule(settings.seed)}
         kind = style if style in PROMPT_STYLES else "file"
         return cls.model_validate(
             values | {"prompt_style": kind, "style_template": source, "ablation": settings.ablation}
         )
+
+    def without_profiles(self) -> Self:
+        """What is left of a person is what any sample of the task shows."""
+        kept = [Persona(**persona.model_dump(include={"task", "tools", "template_kwargs"})) for persona in self.persons]
+        return self.model_copy(update={"persons": kept[:1], "target_speaker": None})
 
     def person(self, choice: str | None) -> Person:
         """The person with this name, id or number from 1. Default: the first."""

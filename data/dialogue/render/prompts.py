@@ -8,7 +8,7 @@ from shardtune.data.dialogue.render.encoding import CUT
 from shardtune.data.dialogue.render.prompting import Prompting
 from shardtune.data.dialogue.render.replies import ReplyWriter, Written
 from shardtune.data.dialogue.render.styles import OneMessage, as_chat
-from shardtune.data.dialogue.render.tags import turn_as_text
+from shardtune.data.dialogue.render.tags import is_result, turn_as_text
 from shardtune.data.dialogue.render.template import ChatTemplate
 
 
@@ -27,12 +27,13 @@ class Prompt(NamedTuple):
     def last(self, count: int) -> "Prompt":
         """The last turns. A trace also keeps its instructions, and no result is parted from its call."""
         turns, start = self.turns, max(0, len(self.turns) - count)
-        if self.instructions and turns[start].role == "tool":
-            later = (at for at in range(start, len(turns)) if turns[at].role != "tool")
-            earlier = (at for at in range(start, -1, -1) if turns[at].role != "tool")
+        if self.instructions and is_result(turns[start]):
+            later = (at for at in range(start, len(turns)) if not is_result(turns[at]))
+            earlier = (at for at in range(start, -1, -1) if not is_result(turns[at]))
             start = next(later, None) or next(earlier, 0)
         kept = [turns[at] for at in self.instructions if at < start]
-        return self._replace(turns=kept + turns[start:], instructions=())
+        instructions = (*range(len(kept)), *(at - start + len(kept) for at in self.instructions[len(kept) :]))
+        return self._replace(turns=kept + turns[start:], instructions=instructions)
 
     def opens(self, other: "Prompt") -> bool:
         return (self.person, self.named, self.turns) == (other.person, other.named, other.turns[: len(self.turns)])
@@ -53,8 +54,10 @@ class _Said:
             if turn.text.strip() or turn.calls or turn.role == "tool":
                 if turn.role == "user":
                     self.others.add(turn.speaker.casefold())
+                if is_result(turn):
+                    self.has_results = True
+                elif turn.role == "user":
                     self.asked.append(len(self.turns))
-                self.has_results |= turn.role == "tool"
                 self.turns.append(turn)
         self.context = context
 
@@ -77,10 +80,11 @@ class Prompter:
         blank = [turn for turn in context[-1:] if [turn] != said.turns[-1:]]
         turns = said.turns + blank
         named = len(said.others | {turn.speaker.casefold() for turn in blank if turn.role == "user"}) > 1
-        if most is not None and len(turns) > most:
-            return Prompt(person, turns[len(turns) - most :], named, cuts=("max_context_turns",))
-        instructions = sorted({*said.asked[:1], *said.asked[-1:]}) if said.has_results else []
-        return Prompt(person, turns, named, tuple(instructions))
+        instructions = sorted({*said.asked[:1], *said.asked[-1:]}) if said.has_results and most != 0 else []
+        prompt = Prompt(person, turns, named, tuple(instructions))
+        if most is None or len((shorter := prompt.last(most)).turns) == len(turns):
+            return prompt
+        return shorter._replace(cuts=("max_context_turns",))
 
     def text(self, prompt: Prompt) -> str:
         """The template's own text, generation prompt included."""

@@ -85,8 +85,7 @@ class Renderer:
             ids, cuts = self.fitted(prompt, self.max_length - target_length, sample.prefix)
         if len(ids):
             return Rendered(0, np.concatenate([ids, target_ids]), len(ids), cuts + target.cuts, length, is_estimated)
-        if prompt.instructions:
-            flat = _without_last_call(prompt)
+        if prompt.instructions and (flat := _without_last_call(prompt)) != prompt:
             rendered = self._whole_or_cut(sample, flat, self.prompter.text(flat), running)
             cuts = tuple(dict.fromkeys(("max_length", *rendered.cuts)))
             return rendered._replace(cuts=cuts, whole_length=length, is_estimated=is_estimated)
@@ -95,7 +94,8 @@ class Renderer:
     def fitted(self, prompt: Prompt, room: int, prefix: str = "") -> tuple[Ids, tuple[str, ...]]:
         """The ids of as much of `prompt` as fits in `room` tokens, if any does, and the reasons for its losses.
 
-        The oldest turns go first, then the oldest history, then the start of the last turn, or of the last results.
+        The oldest turns go first, then the oldest history, then the start of the last turn, or of the last results,
+        and last of all the end of a trace's instructions.
         """
         turns, history, shortest = prompt.turns, prompt.person.history, prompt.last(1)
         ending = [turn for turn in shortest.turns if turn.role == "tool"] or shortest.turns[-1:]
@@ -112,13 +112,21 @@ class Renderer:
             cut = [turn._replace(text=turn.text[-count:]) for turn in ending]
             return with_history(0)._replace(turns=shortest.turns[: -len(cut)] + cut)
 
+        def with_openings(count: int) -> Prompt:
+            short = with_characters(count)
+            for at in (at for at in short.instructions if at < len(short.turns) - 1):
+                short.turns[at] = short.turns[at]._replace(text=short.turns[at].text[:count])
+            return short
+
         kept, ids = longest(len(turns) or 1, self._turns_that_fit(prompt, room), prompt.last)
         if kept >= max(len(turns), 1):
             return ids, prompt.cuts
         if not kept:
             kept, ids = longest(len(history), 1, lambda size: with_history(size - 1))
         if not kept:
-            _, ids = longest(max((len(turn.text) for turn in ending), default=1) - 1, room, with_characters)
+            kept, ids = longest(max((len(turn.text) for turn in ending), default=1) - 1, room, with_characters)
+        if not kept and prompt.instructions:
+            kept, ids = longest(max(len(turn.text) for turn in shortest.turns), room, with_openings)
         return ids, (*prompt.cuts, "max_length")
 
     def _turns_that_fit(self, prompt: Prompt, room: int) -> int:
@@ -145,8 +153,7 @@ class Renderer:
 
 
 def _without_last_call(trace: Prompt) -> Prompt:
-    """For a trace that is too long however it is cut: its instructions and its last turn, and then that turn alone."""
+    """For a trace whose last call is too long: its instructions and its last turn."""
     *earlier, last = trace.turns
     kept = [earlier[at] for at in trace.instructions if at < len(earlier)]
-    instructions = tuple(range(len(kept))) if len(kept) < len(earlier) else ()
-    return trace._replace(turns=[*kept, turn_as_text(last)], instructions=instructions)
+    return trace._replace(turns=[*kept, turn_as_text(last)], instructions=tuple(range(len(kept))))

@@ -12,6 +12,7 @@ from shardtune.data.dialogue.items import Person, Turn
 from shardtune.data.dialogue.render.dialect import TEMPLATE_FAULTS
 from shardtune.data.dialogue.render.prompts import Prompt, Prompter
 from shardtune.data.dialogue.render.search import common_chars
+from shardtune.data.dialogue.render.tags import is_result
 
 _WORTH_SPLICING, _OVERLAP, _TRIED = 16, 3, 48  # turns
 
@@ -46,7 +47,9 @@ class Splicer:
 def _spliced(prompter: Prompter, before: Prompt, text: str, after: Prompt) -> str:
     added = after.turns[len(before.turns) :]
     overlap = _OVERLAP
-    if before.instructions and any(turn.role == "user" for turn in added):  # templates then rewrite the whole trace
+    if before.instructions and any(
+        turn.role == "user" and not is_result(turn) for turn in added
+    ):  # templates then rewrite the whole trace
         overlap = max(overlap, len(before.turns) - before.instructions[-1])
     stretch = before.last(overlap)
     old, new = prompter.text(stretch), prompter.text(stretch._replace(turns=stretch.turns + added))

@@ -12,6 +12,9 @@ THOUGHT_START, THOUGHT_END = "<think>", "</think>"
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\n*", re.DOTALL)
 # In a sentence the tag is a word. At the start or end of a line, it closes a thought that the prompt opened.
 _OPEN_THOUGHT = re.compile(r"(.*?)(?:\n</think>|(?<=\S)</think>(?=\n))\n*", re.DOTALL)
+_OBSERVATION = re.compile(
+    r"\s*(<(tool_(response|result|output)|observation|returncode)>|observation\s*:)", re.IGNORECASE
+)
 _RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
 
 
@@ -23,6 +26,11 @@ def with_thought_apart(reply: Turn, may_be_open: bool = False) -> Turn:
         return reply
     reasoning = "\n".join(filter(None, dict.fromkeys([reply.reasoning.strip(), block[1].strip()])))
     return reply._replace(text=reply.text[block.end() :], reasoning=reasoning)
+
+
+def is_result(turn: Turn) -> bool:
+    """Many traces give what a tool has answered as the user's turn."""
+    return turn.role == "tool" or (turn.role == "user" and _OBSERVATION.match(turn.text) is not None)
 
 
 def untagged(result: Turn) -> list[Turn]:

@@ -6,9 +6,11 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
+from shardtune.configs.dialogue import PromptSettings
 from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.text import read_text
 from shardtune.data.dialogue.items import Turn
 from shardtune.data.dialogue.render.dialect import ANSWER, CALL, QUESTION, RESULT, TEMPLATE_FAULTS, TOOLS, Dialect
 from shardtune.data.dialogue.render.encoding import PromptEncoder, any_of
@@ -54,6 +56,17 @@ class ChatTemplate:
         self.encoder = PromptEncoder(tokenizer, frame, self.source + self.tool_source, in_data)
         self._dialect = lru_cache(maxsize=64)(self._new_dialect)
         self._writer = lru_cache(maxsize=256)(self._new_writer)
+
+    @classmethod
+    def chosen(cls, tokenizer: Tokenizer, settings: PromptSettings, in_data: Sequence[str]) -> Self:
+        """The tokenizer gets the template that the settings ask for, so that it is exported with the model."""
+        if settings.chat_template:
+            tokenizer.chat_template = read_text(settings.chat_template)
+        elif not tokenizer.chat_template:
+            log.info("%s has no chat template, so a plain one is used.", tokenizer.name_or_path)
+            tokenizer.chat_template = PLAIN_TEMPLATE
+        tokenizer.chat_template = with_variables(tokenizer, settings.template_variables)
+        return cls(tokenizer, in_data=in_data)
 
     def dialect(self, tools: str, variables: str) -> Dialect:
         return self._dialect(self.tool_source if tools else self.source, variables)

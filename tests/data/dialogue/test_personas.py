@@ -224,3 +224,58 @@ def test_an_unknown_person_and_a_newer_file_are_refused():
     Path("prompting.json").write_text('{"format_version": 2}')
     with pytest.raises(UserError, match="newer shardtune"):
         prompt_ids(Path(), made.template.tokenizer, [])
+
+
+def diary(days, name="Ann"):
+    return person(name, *({"context": f"Day {day}?", "continuation": f"day {day}", "timestamp": day} for day in days))
+
+
+def days_shown(prompts):
+    return [list(map(int, re.findall(r"- day (\d+)", prompt))) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("flags", "last"),
+    [
+        ({}, range(4, 14)),
+        ({"history_strategy": "all_previous"}, range(1, 14)),
+        ({"history_strategy": "all_previous", "max_history": 10}, range(4, 14)),
+        ({"history_strategy": "fixed_count", "fixed_history_count": 12}, range(2, 14)),
+        ({"history_strategy": "fixed_ratio", "history_ratio": 0.25}, range(10, 14)),
+        ({"history_strategy": "none"}, []),
+    ],
+)
+def test_a_strategy_chooses_among_the_earlier_answers(flags, last):
+    shown = days_shown(make([diary(range(14, 0, -1))], ablation_config="history_and_context", **flags).prompts())
+    assert (shown[0], shown[-1]) == (list(last), [])
+
+
+@pytest.mark.parametrize("strategy", ["all_previous", "fixed_count", "fixed_ratio", "random"])
+def test_no_strategy_shows_the_future_or_a_validation_answer(strategy):
+    made = make([diary(range(1, 41))], ablation_config="history_and_context", history_strategy=strategy, val_ratio=0.3)
+    trained = {int(target[4:]) for target in made.targets()}
+    for split in ("train", "val"):
+        for shown, target in zip(days_shown(made.prompts(split)), made.targets(split), strict=True):
+            earlier = {day for day in trained if day < int(target[4:])}
+            assert shown == sorted(earlier.intersection(shown)) and bool(shown) == bool(earlier)
+
+
+def test_a_seed_decides_a_random_history():
+    flags = {"ablation_config": "history_and_context", "history_strategy": "random", "fixed_history_count": 3}
+    first, again, other = (days_shown(make([diary(range(1, 30))], **flags, sample_seed=n).prompts()) for n in (0, 0, 1))
+    assert first == again != other
+    assert [len(days) for days in first] == [0, 1, 2] + [3] * 26 and first[-1] != [26, 27, 28]
+
+
+def test_a_seed_draws_each_persons_samples_and_without_one_the_first_stay():
+    records = [diary(range(1, 30)), diary([40, 41], "Bo")]
+    first, again, other = (make(records, max_samples_per_user=3, sample_seed=seed).targets() for seed in (0, 0, 1))
+    assert first == again != other and first[3:] == ["day 40", "day 41"]
+    assert make(records, one_sample_per_user=True).targets() == ["day 1", "day 40"]
+
+
+def test_profiles_can_be_kept_out_of_the_models_folder():
+    prompting = make([diary([1, 2])], ablation_config="profile_and_history").prepared.prompting
+    assert "Ann" in prompting.model_dump_json()
+    assert not re.search("Ann|day", prompting.without_profiles().model_dump_json())
+    assert prompting.without_profiles().person(None).task == "Be them."

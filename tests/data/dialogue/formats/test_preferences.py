@@ -3,7 +3,7 @@
 import pytest
 
 from shardtune.configs.errors import UserError
-from tests.support.dialogues import messages
+from tests.support.dialogues import make, messages
 from tests.support.records import SAVERS, Read
 
 ASKED = ("user: Hi", "assistant: Ho", "user: 2+2?")
@@ -92,3 +92,41 @@ def test_rows_labelled_false_are_dropped_and_counted(record, labels):
 
 def test_a_class_numbered_0_is_no_verdict():
     assert len(Read([{"prompt": "a", "completion": "b", "label": label} for label in (0, 1, 2)]).samples) == 3
+
+
+@pytest.mark.parametrize(
+    ("records", "flags"),
+    [
+        ([messages("user: a", {"role": "assistant", "content": "9", "label": False}, "user: b", "assistant: 4")], {}),
+        (
+            [
+                {"conversation_id": number, "role": role, "content": text, "label": label}
+                for number, text, label in ((1, "4", True), (2, "9", False))
+                for role in ("user", "assistant")
+            ],
+            {},
+        ),
+        (
+            [
+                {"id": 1, "parent_id": None, "role": "user", "text": "a"},
+                {"id": 2, "parent_id": 1, "role": "assistant", "text": "4", "label": True},
+                {"id": 3, "parent_id": 1, "role": "assistant", "text": "9", "label": False},
+            ],
+            {},
+        ),
+        ([{"prompt": "a", "completion": text, "chosen": mark} for text, mark in (("4", "yes"), ("9", "no"))], {}),
+        (
+            [{"prompt": "a", "completion": text, "good": mark} for text, mark in (("4", "yes"), ("9", "no"))],
+            {"columns": "label=good"},
+        ),
+    ],
+)
+def test_a_reply_is_dropped_wherever_its_false_label_stands(records, flags):
+    made = make(records, extractor="expanded", **flags)
+    assert (made.targets(), made.counts.dropped) == (["4"], {"labelled_false": 1})
+
+
+def test_a_chosen_reply_that_looks_like_a_chat_stays_whole_and_a_chat_on_one_line_is_parted():
+    written = {"prompt": "Write a chat", "chosen": "User: hi\nAssistant: ok", "rejected": "no"}
+    on_one_line = {"chosen": "Human: Hi Assistant: Ho", "rejected": "Human: Hi Assistant: No"}
+    assert make([written, on_one_line]).pairs() == [("u:Write a chat|a:", written["chosen"]), ("u:Hi|a:", "Ho")]

@@ -5,6 +5,7 @@ import random
 import re
 from contextlib import suppress
 from copy import deepcopy
+from functools import cache
 from importlib.metadata import distribution
 from itertools import product
 from pathlib import Path
@@ -18,6 +19,7 @@ from shardtune.data.dialogue.formats.fields import Fields
 from shardtune.data.dialogue.formats.messages import read_turns
 from shardtune.data.dialogue.items import Item, Person
 from shardtune.data.dialogue.render.dialect import TEMPLATE_FAULTS
+from shardtune.data.dialogue.render.parsing import ReplyParser
 from shardtune.data.dialogue.render.prompting import Prompting
 from shardtune.data.dialogue.render.rendering import Renderer
 from tests.support.dialogues import stock
@@ -65,6 +67,8 @@ class Trial:
         person = Person(tools=json.dumps(tools) if tools else "", template_kwargs=json.dumps(variables))
         self.dialect = template.dialect(person.tools, person.template_kwargs)
         [self.made] = renderer.render(lambda: [Item(tuple(turns), last, person=person)])
+        prompt = renderer.prompter.prompt(Item(tuple(turns), last, person=person))
+        self.writer = renderer.prompter.writer(prompt, renderer.prompter.text(prompt))
         self.prompt, self.target = map(self.tokenizer.decode, np.split(self.made.own, [self.made.prompt_length]))
         self.is_native = not tools or bool(self.dialect.call_shape and self.dialect.lists_tools)
 
@@ -93,6 +97,17 @@ def check_pieces(trial, stop_ids):
     assert lost == set(trial.made.cuts), trial
     assert towns_of(message) or "words" not in lost, trial
     assert [token in stop_ids for token in ids] == [False] * (len(ids) - 1) + [True], trial
+
+
+def check_read_back(trial, parser_of):
+    """As `generate` reads a reply."""
+    parser, message = parser_of(trial.writer, bool(trial.options["tools"])), trial.message
+    reply = parser.parse(trial.tokenizer.decode(trial.made.own[trial.made.prompt_length : -1]))
+    said = {"reasoning": message.get("thinking", ""), "words": message["content"]}
+    said = [text * (piece not in trial.made.cuts) for piece, text in said.items()]
+    assert reply.reasoning + reply.words == "".join(said), (trial, reply)
+    assert reply.words == said[1] or "<|channel|>analysis" in trial.target, (trial, reply)
+    assert [town in reply.calls for town in ("Oslo", "Bern")] == [town in trial.target for town in ("Oslo", "Bern")]
 
 
 def check_text(trial):
@@ -128,7 +143,7 @@ def test_a_target_is_the_templates_own_text_and_each_piece_of_the_reply_is_in_it
     switches = [
         {key: on} for key in ("enable_thinking", "thinking") if f" {key} " in template.source for on in (True, False)
     ]
-    renderer = Renderer(template, PROMPTING)
+    renderer, parser_of = Renderer(template, PROMPTING), cache(ReplyParser)
     for variables, conversation in product(switches[:2] or [{}], conversations(name)):
         trial = Trial(renderer, template, variables, *conversation)
         if trial.made.fault:
@@ -136,6 +151,8 @@ def test_a_target_is_the_templates_own_text_and_each_piece_of_the_reply_is_in_it
                 trial.own(trial.message)
             continue
         check_pieces(trial, template.stop_ids)
+        if not name.endswith("_training"):  # those have the same marks
+            check_read_back(trial, parser_of)
         if trial.is_native:
             check_text(trial)
             if getattr(template.tokenizer, "response_template", None) and not trial.made.cuts:

@@ -95,3 +95,18 @@ def test_several_cores_give_the_bytes_and_counts_of_one(monkeypatch):
         return entry.facts, [(entry.folder / name).read_bytes() for name in ("train.ids", "train.table")]
 
     assert stored(3) == stored(1)
+
+
+@pytest.mark.parametrize("result", ["<tool_response>\n{}\n</tool_response>", "Observation: {}"])
+@pytest.mark.parametrize("cut", [{"max_length": 120}, {"max_context_turns": 4}])
+def test_a_trace_whose_results_are_the_users_turns_keeps_its_instruction_too(result, cut):
+    steps = [turn for step in range(20) for turn in (f"assistant: Act {step}", f"user: {result.format(step)}")]
+    [prompt] = make([messages("user: Order.", *steps, "assistant: Done.")], **cut).prompts()
+    assert prompt.startswith("u:Order.|a:Act 1") and prompt.endswith(f"{result.format(19)}|a:")
+
+
+def test_an_instruction_that_is_too_long_keeps_its_start():
+    record = trace(3)
+    record["messages"][0]["content"] += "x" * 5000
+    [(prompt, _)] = make([record], stock("qwen3"), max_length=900).texts()
+    assert "Order 0.xxx" in prompt and "seen 2" in prompt

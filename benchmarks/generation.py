@@ -1,0 +1,76 @@
+"""`generate`'s decoding against transformers' `generate` in a loop and in padded batches.
+
+python -m benchmarks.generation [--items 24]
+
+Each side draws five replies (temperature 1, top-p 0.9, top-k 50) after the same prompts of persona_chat.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.measure import CORPORA, print_table
+from shardtune.configs.generate import GenerateSettings
+from shardtune.trainers.generation.decoding import Decoder
+from shardtune.trainers.generation.exam import Exam
+from shardtune.trainers.generation.job import batches_of, requests_of
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DRAWING = {"temperature": 1.0, "top_p": 0.9, "top_k": 50}
+REPLIES = 5
+
+
+def main(items, new_tokens, repeats):
+    with TemporaryDirectory() as folder:
+        data = Path(folder, "test.json")
+        data.write_text(json.dumps(json.loads((CORPORA / "persona_chat/users_short.json").read_text())[:items]))
+        values = {"model": MODEL, "data": data, "output": Path(folder, "out.json"), "num_samples": REPLIES}
+        exam = Exam(GenerateSettings.parse(values | DRAWING | {"max_new_tokens": new_tokens}))
+    exam.questions = exam.questions[:: len(exam.questions) // items][:items]
+    lm, stops, prompts = exam.model.load(), exam.template.stop_ids, [each.ids.tolist() for each in exam.questions]
+    options = DRAWING | {
+        "do_sample": True,
+        "max_new_tokens": new_tokens,
+        "eos_token_id": stops,
+        "pad_token_id": stops[0],
+    }
+
+    def ours():
+        requests, decoder = requests_of(exam), Decoder(lm, exam.settings, stops)
+        for batch in batches_of(requests, 64):
+            decoder.replies([requests[number] for number in batch])
+
+    def padded(size, replies=REPLIES):
+        by_length = sorted(prompts, key=len) * (REPLIES // replies)
+        for at in range(0, len(by_length), size):
+            batch = exam.model.tokenizer.pad(
+                {"input_ids": by_length[at : at + size]}, padding_side="left", return_tensors="pt"
+            )
+            lm.generate(**batch.to(lm.device), num_return_sequences=replies, **options)
+
+    sides = {"shardtune": ours, "a loop over items and replies": lambda: padded(1, replies=1)}
+    sides |= {f"padded batches of {size} items, by length": lambda size=size: padded(size) for size in (2, 4, 12)}
+    seconds = {name: [] for name in sides}
+    for _ in range(repeats):
+        for name, side in sides.items():
+            torch.manual_seed(0)
+            start = time.perf_counter()
+            side()
+            seconds[name].append(time.perf_counter() - start)
+    print(f"{len(prompts)} prompts of {median(map(len, prompts)):.0f} tokens in the median, {new_tokens} new at most")
+    ours_took = median(seconds["shardtune"])
+    rows = [[name, f"{median(times):.1f}", f"{median(times) / ours_took:.2f}"] for name, times in seconds.items()]
+    print_table(["", "seconds", "shardtune is so many times as fast"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--items", type=int, default=12)
+    parser.add_argument("--new_tokens", type=int, default=24)
+    parser.add_argument("--repeats", type=int, default=3)
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,90 @@
+"""A test file's items, each with the prompt that training would give it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+from shardtune.configs.errors import UserError, first_line
+from shardtune.configs.train import DialogueDataSettings
+from shardtune.data.dialogue.corpus import DialogueCorpus
+from shardtune.data.dialogue.counts import Counts
+from shardtune.data.dialogue.items import Anchor, Item, Turn
+from shardtune.data.dialogue.render.dialect import TEMPLATE_FAULTS
+from shardtune.data.dialogue.render.parsing import ReplyParser
+from shardtune.data.dialogue.render.rendering import Renderer
+from shardtune.data.dialogue.render.tags import with_thought_apart
+from shardtune.data.dialogue.samples import Ids
+from shardtune.data.dialogue.split import digest
+from shardtune.data.io.progress import progress
+
+
+class Question(NamedTuple):
+    ids: Ids
+    anchor: Anchor
+    reference: str
+    """The words of the item's own reply, if it has one."""
+    parser: ReplyParser
+
+
+def read_questions(
+    settings: DialogueDataSettings, data: Sequence[Path], history_data: Sequence[Path], renderer: Renderer, room: int
+) -> tuple[list[Question], Counts]:
+    """Each prompt has at most `room` tokens."""
+    questions, parser_of = [], cache(ReplyParser)
+    with ExitStack() as files:
+        folder = Path(files.enter_context(TemporaryDirectory()))
+        corpus = DialogueCorpus(settings, history_data, data, folder, files, to_answer=True)
+        with progress("prompting", " items", total=len(corpus.splits["val"])) as bar:
+            for item in _items(corpus):
+                try:
+                    prompt = renderer.prompter.prompt(item)
+                    ids, cuts = renderer.fitted(prompt, room, item.prefix)
+                    writer = renderer.prompter.writer(prompt, renderer.prompter.text(prompt))
+                    parser = parser_of(writer, bool(item.person.tools))
+                except TEMPLATE_FAULTS as error:
+                    corpus.skip(UserError(f"{item.place}: the template refuses it: {first_line(error)}"))
+                    continue
+                if not len(ids):
+                    corpus.skip(UserError(f"{item.place}: no prompt for it fits in {room} tokens. Raise --max_length."))
+                    continue
+                corpus.counts.truncated.update(cuts)
+                corpus.counts.samples_with_history += bool(item.person.history)
+                questions.append(Question(ids, item.anchor, with_thought_apart(item.reply).text.strip(), parser))
+                bar.update()
+    return questions, corpus.counts
+
+
+def _items(corpus: DialogueCorpus) -> Iterator[Item]:
+    """An item that is in the history's own data too has the history that it has there, and so no future."""
+    history, twins = corpus.history("val"), defaultdict(list)
+    for index in map(int, corpus.splits["train"]) if history else ():
+        twins[_situation(corpus.items[index])].append(index)
+    for index in map(int, corpus.splits["val"]):
+        item = corpus.items[index]
+        if history:
+            same = (twin for twin in twins.get(_situation(item), ()) if _is_same(item, corpus.items[twin]))
+            answers = history.before(next(same, index), item.answer, derived=False)
+            item = item._replace(person=item.person._replace(history=answers))
+        yield _to_its_end(item)
+
+
+def _situation(item: Item) -> int:
+    return digest(repr((item.person.identity, item.context, item.prefix, item.conversation_id, item.timestamp)))
+
+
+def _is_same(item: Item, twin: Item) -> bool:
+    return item.answer == twin.answer if item.answer else bool(item.context or item.prefix or item.timestamp)
+
+
+def _to_its_end(item: Item) -> Item:
+    """A conversation is answered at its end. A reply that stands there is the reference, trained or not."""
+    turns = [*item.context, *[item.reply] * (not item.reply.is_blank), *item.tail]
+    if not item.from_messages:
+        return item
+    has_reference = bool(turns) and turns[-1].role == "assistant"
+    reply = turns.pop() if has_reference else Turn("assistant", "")
+    return item._replace(context=tuple(turns), reply=reply)

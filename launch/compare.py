@@ -1,0 +1,23 @@
+"""python launch/compare.py RUN RUN"""
+
+import json
+
+from shardtune.configs.generate import CompareSettings
+from shardtune.launch.console import command, say
+
+
+@command("compare", CompareSettings, words_mean="runs")
+def main(settings: CompareSettings) -> None:
+    """Show runs side by side: the settings that differ, val/loss, speed and scores, and on a page their curves."""
+    from shardtune.trainers.tracking.comparison import Comparison
+
+    comparison = Comparison(settings.runs)
+    comparison.write_page(settings.output)
+    if settings.as_json:
+        say(json.dumps(comparison.as_json() | {"page": str(settings.output)}))
+    else:
+        say(*comparison.lines(), "", f"The curves are in {settings.output}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+import pytest
+import sacrebleu
+
+from shardtune.trainers.generation.scores import score_replies
+
+
+def test_each_reply_is_scored_against_its_items_reference():
+    replies, references = [["the tide is high", "the lamp is high"], ["no reference"]], ["the tide  is high", ""]
+    assert score_replies(replies, references) == pytest.approx(
+        {
+            "exact_match": 0.5,
+            "chrf": sacrebleu.corpus_chrf(replies[0], [references[:1] * 2]).score,
+            "bleu": sacrebleu.corpus_bleu(replies[0], [references[:1] * 2]).score,
+            "rouge_l": (1 + 0.75) / 2,
+            "distinct_1": 7 / 10,
+            "distinct_2": 6 / 7,
+        }
+    )
+    assert score_replies(replies, ["", ""]).keys() == {"distinct_1", "distinct_2"}
+
+
+@pytest.mark.parametrize(
+    ("reference", "near", "far"),
+    [
+        ("今天天气很好", "今天天气不好", "我爱吃鱼"),
+        ("きょうはいいてんきですね", "きょうはいいひですね", "さかな"),
+        ("всё так и есть", "всё так и было", "нет"),
+    ],
+)
+def test_scores_tell_near_from_far_in_any_script(reference, near, far):
+    same, close, other = (score_replies([[reply]], [reference]) for reply in (reference, near, far))
+    for name, best in (("chrf", 100), ("bleu", 100), ("rouge_l", 1)):
+        assert same[name] == pytest.approx(best) and best > close[name] > best / 4 > other[name]
+
+
+def test_numbers_have_a_mean_error_and_a_share_that_could_not_be_read():
+    scores = score_replies([["4", "About 2.5 stars.", "good"], ["评分\uff13", "-1", "9" * 400]], ["4.0", "1"])
+    assert (scores["mae"], scores["not_a_number"]) == pytest.approx(((0 + 1.5 + 2 + 2) / 4, 2 / 6))
+    assert "mae" not in score_replies([["4"], ["4"]], ["4", "four lamps"])

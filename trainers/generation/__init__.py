@@ -1,0 +1,1 @@
+"""`generate`: replies for a test file, and their scores."""

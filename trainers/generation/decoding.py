@@ -1,0 +1,109 @@
+"""A batch of replies, by transformers' own `generate`. Each prompt is computed once, and finished rows leave."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import Cache
+
+from shardtune.configs.generate import SamplingSettings
+from shardtune.data.dialogue.samples import Ids
+from shardtune.trainers.generation.sampling import draw, uniforms
+
+_FINISHED_SHARE = 0.125
+"""So many of a batch's rows are carried along finished, before the cache is copied without them."""
+
+
+class Request(NamedTuple):
+    prompt: Ids
+    key: tuple[int, ...]
+    """What its random numbers follow from."""
+    room: int
+    """The most tokens of its reply."""
+
+
+@dataclass
+class Decoder:
+    lm: Any
+    settings: SamplingSettings
+    stop_ids: list[int]
+
+    @torch.inference_mode()
+    def replies(self, requests: Sequence[Request]) -> list[list[int]]:
+        """Each one's tokens, through its stop token unless it ran out of room."""
+        ids, mask, cache = self._prefill([request.prompt for request in requests])
+        start, stops = ids.shape[1], torch.tensor(self.stop_ids, device=ids.device)
+        rows, rooms = torch.arange(len(requests)), torch.tensor([request.room for request in requests])
+        numbers = torch.stack([uniforms(int(rooms.max()), self.settings.seed, *request.key) for request in requests])
+        replies: list[list[int]] = [[] for _ in requests]
+
+        def choose(ids: Tensor, logits: Tensor) -> Tensor:
+            tokens = draw(logits, numbers[rows, ids.shape[1] - start].to(logits.device), self.settings)
+            return torch.full_like(logits, -math.inf).scatter_(1, tokens[:, None], 0)
+
+        def many_have_finished(ids: Tensor, *_: object, **__: object) -> Tensor:
+            return (torch.isin(ids[:, -1], stops).float().mean() >= _FINISHED_SHARE).expand(len(ids))
+
+        while len(rows):
+            ids, cache = self._generate(
+                ids,
+                mask,
+                cache,
+                max_new_tokens=int(rooms[rows].min()) - (ids.shape[1] - start),
+                logits_processor=[choose] if self.settings.temperature else [],
+                stopping_criteria=[many_have_finished],
+            )
+            has_finished = torch.isin(ids[:, -1], stops).cpu() | (rooms[rows] == ids.shape[1] - start)
+            for row, tokens in zip(rows[has_finished].tolist(), ids[has_finished, start:].tolist(), strict=True):
+                length = next((at + 1 for at, token in enumerate(tokens) if token in self.stop_ids), len(tokens))
+                replies[row] = tokens[:length]
+            kept = (~has_finished).nonzero()[:, 0]
+            rows, mask = rows[kept], torch.nn.functional.pad(mask, (0, ids.shape[1] - mask.shape[1]), value=1)
+            ids, mask, cache = _select(ids, mask, cache, kept)
+        return replies
+
+    def _prefill(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor, Cache | None]:
+        """A row for each prompt. Where some are equal, the cache holds all but their last tokens already."""
+        distinct = {prompt.tobytes(): prompt for prompt in prompts}
+        ids = pad_sequence([torch.tensor(prompt).long() for prompt in distinct.values()], True, -1, "left")
+        mask = (ids >= 0).long().to(self.lm.device)
+        # Padding repeats a token of its own row, so that a penalty on repeats sees none that the prompt lacks.
+        ids = ids.where(ids >= 0, ids[:, -1:]).to(self.lm.device)
+        is_shared = len(distinct) < len(prompts) and min(map(len, prompts)) > 1
+        cache = self._generate(ids[:, :-1], mask[:, :-1], None, max_new_tokens=1)[1] if is_shared else None
+        numbers = {key: number for number, key in enumerate(distinct)}
+        return _select(ids, mask, cache, torch.tensor([numbers[prompt.tobytes()] for prompt in prompts]))
+
+    def _generate(self, ids: Tensor, mask: Tensor, cache: Cache | None, **options: Any) -> tuple[Tensor, Cache | None]:
+        """A finished row is padded with a stop token. A state of a model's own kind is computed anew in each call."""
+        takes = inspect.signature(self.lm.forward).parameters
+        if cache is not None:
+            options["cache_params" if "cache_params" in takes else "past_key_values"] = cache
+        if "position_ids" in takes:  # a multimodal model would take them from its last call, which had other rows
+            options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        output = self.lm.generate(
+            ids,
+            attention_mask=mask,
+            eos_token_id=self.stop_ids,
+            pad_token_id=self.stop_ids[0],
+            do_sample=False,
+            num_beams=1,
+            num_return_sequences=1,
+            use_cache=True,
+            cache_implementation=None,
+            return_dict_in_generate=True,
+            synced_gpus=False,
+            **options,
+        )
+        return output.sequences, output.past_key_values if isinstance(output.past_key_values, Cache) else None
+
+
+def _select(ids: Tensor, mask: Tensor, cache: Cache | None, rows: Tensor) -> tuple[Tensor, Tensor, Cache | None]:
+    if cache is not None and len(rows):
+        cache.reorder_cache(rows)  # type: ignore[arg-type]
+    return ids[rows], mask[rows], cache
