@@ -1,6 +1,7 @@
 """checkpoints-1/ holds what `train` wrote in format 1, on two ranks, less DeepSpeed's scripts. It is never made anew.
 
 Each run was stopped after its second step. expected.json has the losses of the same run unbroken.
+checksummed-1/ is the third step of features-zero2, with the checksums that later joined the format.
 """
 
 import json
@@ -11,8 +12,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from shardtune.trainers.checkpoints.folder import Checkpoint, Damaged
 from tests.support.families import load_published
 from tests.support.jobs import train
+from tests.support.mishaps import flip_byte
 
 HERE = Path(__file__).parent
 STORED = HERE / "checkpoints-1"
@@ -20,7 +23,8 @@ STORED = HERE / "checkpoints-1"
 
 def resume(run, setup=None, **flags):
     shutil.copytree(HERE, Path(), dirs_exist_ok=True)
-    resumed = train(1, setup, resume=STORED / run / "step-000002", **flags)
+    resumed = train(1, setup, **{"resume": STORED / run / "step-000002"} | flags)
+    assert ("has no checksums, so damage" in resumed.output) == ("resume" not in flags)
     expected = json.loads((STORED / "expected.json").read_text())[run]
     assert {name: resumed.column(name) for name in expected} == {
         name: pytest.approx(losses, abs=1e-5) for name, losses in expected.items()
@@ -43,7 +47,13 @@ def resume(run, setup=None, **flags):
     ],
 )
 def test_a_checkpoint_of_format_1_resumes(run, stage):
-    assert "warning: This release" not in resume(run, deepspeed=stage).output
+    is_of_dialogues = run.partition("-")[0] not in ("tokens", "features", "text")
+    assert ("warning: This release" in resume(run, deepspeed=stage).output) == is_of_dialogues
+
+
+@pytest.mark.multiprocess
+def test_a_checkpoint_with_checksums_resumes():
+    resume("features-zero2", resume=HERE / "checksummed-1")
 
 
 def be_a_later_release():
@@ -86,6 +96,15 @@ def edited_copy(**changes):
 
 def test_a_newer_format_is_refused(shardtune):
     assert "has format 2" in shardtune("export", checkpoint=edited_copy(format_version=2), output_dir="model").err
+
+
+@pytest.mark.parametrize(
+    ("name", "share"), [("zero/zero_pp_rank_1_mp_rank_00_optim_states.pt", 0.1), ("rank-00001.safetensors", 0)]
+)
+def test_without_checksums_a_damaged_pickle_or_header_is_still_found(name, share):
+    flip_byte((folder := edited_copy()) / name, share)
+    with pytest.raises(Damaged, match=name):
+        Checkpoint.open(folder)
 
 
 class Touch:

@@ -21,7 +21,8 @@ class Background:
         def work() -> None:
             before.exception()
             try:
-                done.set_result(job())
+                job()
+                done.set_result(None)
             except BaseException as error:
                 done.set_exception(error)
 

@@ -62,11 +62,9 @@ class Checkpointer:
     def save_if_due(self, ends_epoch: bool) -> None:
         interval, minutes = self.settings.checkpoint_interval, self.settings.checkpoint_minutes
         is_late = bool(minutes) and time.monotonic() - self.saved_at >= 60 * minutes
-        is_due = (interval and self.progress.step % interval == 0) or (
-            ends_epoch and self.settings.checkpoint_each_epoch
-        )
+        is_due = interval and self.progress.step % interval == 0
         has_failed = self.saving.done() and self.saving.exception() is not None  # `save` tells all ranks
-        if self.ranks.highest(is_late or has_failed) or is_due:
+        if self.ranks.highest(is_late or has_failed) or is_due or (ends_epoch and self.settings.checkpoint_each_epoch):
             self.save()
 
     def save(self, in_place: bool = False) -> None:
@@ -76,6 +74,8 @@ class Checkpointer:
             if self.progress.step == self.saved_step or not self.settings.save_checkpoints:
                 return
             self.check_finite()
+            if self.ranks.is_main and not self.room.is_ample():  # an export takes room until it is done
+                self.exporting.result()
             self.room.make()
             try:
                 snapshot = take_snapshot(self.engine, self.folder.checkpoints.draft(self.progress.step))
@@ -100,9 +100,8 @@ class Checkpointer:
                 log.warning("Exporting in place, for lack of host memory: %s.", lack)
                 in_place = True
             if self.ranks.is_main:
-                self.exporting = self.background.start(
-                    partial(self._export, export, clock, None if in_place else clock())
-                )
+                waited = None if in_place else clock()
+                self.exporting = self.background.start(partial(self._export, export, clock, waited))
             if in_place:
                 self._on_all_ranks(self.exporting.result)
 
@@ -127,9 +126,7 @@ class Checkpointer:
         if name := first_not_finite(self.engine):
             self._on_all_ranks(self.saving.result)
             newest = self.ranks.from_main(lambda: self.newest)
-            back = (
-                f"Go back to {newest}, as the same command does" if newest else "There is no checkpoint to go back to"
-            )
+            back = f"Go back to {newest}, as the same command does" if newest else "There is no checkpoint yet"
             raise RunError(
                 f"The weights or the optimiser's state at step {self.progress.step} are not finite, and were not "
                 f"exported or saved. The first such tensor is {name}. {back}."
@@ -181,4 +178,5 @@ class Checkpointer:
 
 
 def _times(waited: float | None, seconds: float) -> str:
+    """In place, training has waited for all of it."""
     return f"training waited {waited or seconds:.2f} s of {seconds:.2f} s"

@@ -113,8 +113,10 @@ class ResumePoint:
         if any(self.earlier.data_versions.get(name, 1) != now for name, now in state.data_versions.items()):
             log.warning(
                 "This release tokenises data otherwise than the one that began the run. The run goes on, but its "
-                "next steps may differ from those that it would have taken."
+                "samples have been corrected and may differ from those that it would have taken."
             )
+            if state.total_steps != self.earlier.total_steps:
+                log.warning("The run now has %d steps, and not %d.", state.total_steps, self.earlier.total_steps)
         if not self.earlier.model_digest and state.model_digest in plan.settings.hub_commits.values():
             log.warning("The run stored no commit of %s, so it goes on with today's.", plan.settings.model)
         return state
@@ -150,9 +152,7 @@ class ResumePoint:
 
     def _dead_end(self, damage: Damaged) -> Damaged:
         if self.is_named:
-            return Damaged(
-                f"{damage} Give --resume an earlier checkpoint, or the run's folder for its newest whole one."
-            )
+            return Damaged(f"{damage} Give --resume an earlier checkpoint, or a run's folder for its newest whole one.")
         return Damaged(f"{damage} No earlier checkpoint is left. To start again, choose another --output_dir.")
 
     def _refusal(self, differences: list[str], is_longer: bool) -> UserError:

@@ -31,7 +31,8 @@ class Snapshot:
     def copied(self) -> Self:
         """In host memory of its own, so that training may go on. Views of one buffer stay views of one."""
         tensors = _tensors_in(self.pickles)
-        on_host = {key: _host_copy(storage) for key, storage in _storages(tensors).items()}
+        storages = _storages(tensors)
+        on_host = {key: _host_copy(storage) for key, storage in storages.items()}
         views = {
             id(each): torch.empty(0, dtype=each.dtype).set_(
                 on_host[id(each.untyped_storage())], each.storage_offset(), each.shape, each.stride()

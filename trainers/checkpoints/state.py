@@ -12,6 +12,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.hub import at_revision
 from shardtune.configs.text import reading
 from shardtune.configs.train import ModelSettings, TrainSettings
+from shardtune.configs.wandb_project import if_valid
 from shardtune.data.storage.atomic import write_json
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.storage.versioned import NewerFormat, Versioned
@@ -26,7 +27,7 @@ _FREE_TO_CHANGE = {
     *("packing", "share_prefixes", "compile", "tf32", "load_mode", "cache_dir", "trust_remote_code", "stall_timeout"),
     *("verbose", "report", "format_version"),
     *("resume", "save_checkpoints", "checkpoint_interval", "checkpoint_minutes", "keep_checkpoints"),
-    *("checkpoint_each_epoch", "use_wandb"),
+    *("checkpoint_each_epoch", "use_wandb", "eval_generation_tokens", "export_profiles"),
     *("eval_interval", "eval_generations", "early_stopping_patience", "early_stopping_threshold"),
     *("output_dir", "merge_lora", "wandb_project", "wandb_run_name"),
     "missing_values",  # the fingerprint covers what it changes
@@ -88,10 +89,11 @@ class RunState(Versioned):
 
     def train_settings(self) -> TrainSettings:
         """A run from before --lora_experts adapted none, and one from before --missing_values read tables otherwise."""
+        stored = self.settings | {"wandb_project": if_valid(self.settings.get("wandb_project"))}
         began_early = "missing_values" not in self.settings or self.data_versions.get("table") == 1
         if began_early and self.settings.get("task") == "features":
-            return EarlyFeatureSettings.parse(self.settings)
-        return TrainSettings.parse(({"lora_experts": False} if self.settings.get("use_lora") else {}) | self.settings)
+            return EarlyFeatureSettings.parse(stored)
+        return TrainSettings.parse(({"lora_experts": False} if self.settings.get("use_lora") else {}) | stored)
 
     def differences(self, now: "RunState") -> dict[str, str]:
         """What would make `now` another run than this: a setting's name, or "data" -> a line for people."""
