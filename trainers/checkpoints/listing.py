@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,8 +27,8 @@ class Listing:
     def writing(self, path: Path) -> Iterator[Any]:
         """A file that has only `write` and `flush`."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            yield (summing := _Summing(file))
+        with path.open("wb") as file, ThreadPoolExecutor(1) as helper:
+            yield (summing := _Summing(file, helper))
         self._note(path, summing.checksum.hexdigest())
 
     def copy(self, source: Path, target: Path) -> None:
@@ -49,12 +50,17 @@ class Listing:
 
 
 class _Summing:
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.flush, self.checksum = file, file.flush, Checksum()
+    """The helper takes the checksum of some bytes while they are being written."""
+
+    def __init__(self, file: BinaryIO, helper: ThreadPoolExecutor) -> None:
+        self.file, self.flush, self.helper, self.checksum = file, file.flush, helper, Checksum()
 
     def write(self, content: bytes) -> int:
-        self.checksum.update(content)
-        return self.file.write(content)
+        summed = self.helper.submit(self.checksum.update, content)
+        try:
+            return self.file.write(content)
+        finally:
+            summed.result()  # torch only lends the bytes
 
 
 def files_in(folder: Path) -> list[Path]:
