@@ -25,7 +25,7 @@ def balance(examples, ranks):
     layout, by_rank, by_round, repeated = Layout(TrainSettings().batch_size, world_size=ranks), [], [], []
     for step in range(STEPS):
         epoch, start = 1 + step // len(starts), starts[step % len(starts)]
-        samples = examples.chosen(epoch, range(start, start + total))
+        samples = examples.samples_of(examples.indices(epoch, range(start, start + total)))
         tokens = np.array([part.tokens for part in examples.pack(samples, layout)]).reshape(-1, ranks)
         by_rank.append(tokens.sum(0).max() / tokens.sum(0).mean())
         by_round.append(tokens.max(1).sum() / tokens.sum(0).mean())  # ranks meet after every micro-batch

@@ -1,13 +1,11 @@
 """Feature shards: making them, training on them, and predicting."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from shardtune.configs.base import FullPath, Settings, Words
-
-Objective = Literal["classes", "regression", "mask"]
 
 HiddenSize = Annotated[int, Field(ge=1, le=1_000_000)]
 LayerCount = Annotated[int, Field(ge=1, le=10_000)]
@@ -45,7 +43,6 @@ class FeatureSettings(LabeledTableSettings):
     """Features"""
 
     labels: FullPath | None = Field(None, description="The labels, when --data is an array and not a shard folder.")
-    objective: Objective | None = Field(None, description="What the labels are. Default: told from them.")
     hidden_size: HiddenSize = Field(256, description="The width of an mlp or transformer.")
     num_layers: LayerCount = Field(2, description="Their hidden layers.")
     num_heads: int = Field(4, ge=1, description="A transformer's attention heads.")

@@ -3,13 +3,23 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, Field, PlainSerializer, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PlainSerializer,
+    field_validator,
+    model_validator,
+)
 
 from shardtune.configs.base import BoolOrAuto, FullPath, Settings, Words, as_listed
 from shardtune.configs.cache import CacheSettings
 from shardtune.configs.dialogue import PackingSettings, SampleSettings
 from shardtune.configs.features import FeatureSettings
 from shardtune.configs.hub import DataPaths, HubValidationSettings, RevisionSettings
+from shardtune.configs.objective import DpoSettings, ObjectiveSettings
 from shardtune.configs.records import RecordSettings
 from shardtune.configs.tokens import TokenizerName, TokenSettings
 from shardtune.configs.wandb_project import WandbProject
@@ -86,11 +96,19 @@ class LoraSettings(Settings):
     merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
 
 
+def _as_numbers(value: Any) -> Any:
+    """With or without commas between them."""
+    return " ".join(map(str, value if isinstance(value, list | tuple) else [value])).replace(",", " ").split()
+
+
 class DataSettings(HubValidationSettings):
     """Data"""
 
     data: DataPaths = Field(
         [], description="Files, folders or patterns to train on, also as hf://datasets/...; or hf:NAME, a data set."
+    )
+    data_weights: Annotated[list[NonNegativeFloat], BeforeValidator(_as_numbers)] = Field(
+        [], description="One for each entry of --data: its share of the examples. Default: each counts by its size."
     )
     val_data: DataPaths = Field([], description="Files to validate on, in place of a part of --data.")
     val_ratio: float = Field(0.1, ge=0, lt=1, description="The share of --data held out for validation; 0 for none.")
@@ -113,6 +131,17 @@ class DataSettings(HubValidationSettings):
     def example_size(self) -> int:
         """How many of what --total_batch_size counts are one example."""
         return self.max_length if self.task == "tokens" else 1
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.data and self.data_weights and len(self.data_weights) != len(self.data):
+            raise ValueError(
+                f"--data_weights has {len(self.data_weights)} numbers, but --data has {len(self.data)} entries. Give "
+                "one for each, and put a pattern in quotes, so that it stays one entry."
+            )
+        if self.data_weights and not any(self.data_weights):
+            raise ValueError("--data_weights are all 0, which leaves nothing to train on.")
+        return self
 
 
 class BatchSettings(Settings):
@@ -233,7 +262,9 @@ class LanguageModelSettings(LoraSettings, ModelSettings):
     """What loading and exporting a language model take."""
 
 
-class DialogueDataSettings(PackingSettings, SampleSettings, RecordSettings, CacheSettings, DataSettings):
+class DialogueDataSettings(
+    PackingSettings, DpoSettings, ObjectiveSettings, SampleSettings, RecordSettings, CacheSettings, DataSettings
+):
     """What preparing dialogues takes."""
 
 
@@ -241,7 +272,7 @@ class TokenDataSettings(TokenSettings, RecordSettings, CacheSettings, DataSettin
     """What opening token shards or raw text takes."""
 
 
-class FeatureDataSettings(FeatureSettings, CacheSettings, DataSettings):
+class FeatureDataSettings(FeatureSettings, ObjectiveSettings, CacheSettings, DataSettings):
     """What opening feature shards takes."""
 
 
@@ -275,6 +306,11 @@ class TrainSettings(
         names -= _OF_TASK[str(task)].model_fields.keys()
         if task == "features":
             names |= {"from_scratch", "tokenizer", "special_tokens", "router_aux_loss_coef", "max_length", "compile"}
+            names |= {"data_weights"}
+        if self.objective != "dpo":
+            names |= DpoSettings.__annotations__.keys()
+        elif task == "dialogue":
+            names |= {"extractor"}
         return names if self.use_lora else names | LoraSettings.__annotations__.keys() - {"use_lora"}
 
     @model_validator(mode="before")
@@ -289,6 +325,12 @@ class TrainSettings(
                 f"--grad_accum_dtype {self.grad_accum_dtype} does not go with --precision {self.precision}: "
                 "sum gradients in fp32 or in the model's own type."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.objective and self.task not in (None, task := "dialogue" if self.objective == "dpo" else "features"):
+            raise ValueError(f"--objective {self.objective} is for --task {task}, and this is {self.task}.")
         return self
 
     @model_validator(mode="after")
@@ -331,4 +373,7 @@ class ExportSettings(RevisionSettings):
 class EvalSettings(TrainSettings):
     """Eval"""
 
+    reference_model: str | None = Field(
+        None, description="Under dpo, the model that training began with. Default: that of the model's run."
+    )
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")

@@ -33,6 +33,8 @@ class RankBatches:
     """The pairs of a query and a key that attention computes."""
     shared_tokens: int = 0
     """The tokens that sharing saves."""
+    targets: int | None = None
+    """The tokens that get logits, where `supervised` is not their count."""
 
 
 class Examples(Protocol):

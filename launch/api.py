@@ -52,11 +52,12 @@ def samples(**settings: Any) -> Iterator[dict[str, Any]]:
 
 def steps(
     split: Literal["train", "val"] = "train", epoch: int = 1, rank: int = 0, world_size: int = 1, **settings: Any
-) -> Iterator[tuple[list[dict[str, Tensor]], int]]:
+) -> Iterator[tuple[list[dict[str, Tensor]], float]]:
     """For each step of an epoch, this rank's micro-batches and the count that the step's summed loss is divided by.
 
     A language model's batch has `ids` and `labels`, and perhaps `loss_at`: the positions in the flattened `ids` that
-    predict the labels. Dialogues come as padded rows, which any model takes.
+    predict the labels. Dialogues come as padded rows, which any model takes. Where replies have weights, `weights` has
+    one for each label.
     """
     plan = make_plan(settings_from(TrainSettings, settings), world_size, device_at_hand())
     examples, size = {"train": plan.task.train, "val": plan.task.val}[split], plan.batching.examples_per_step
@@ -66,4 +67,4 @@ def steps(
     for start in range(0, len(examples), size):
         batches = examples.rank_batches(epoch, range(start, min(start + size, len(examples))), layout)
         tensors = [{name: torch.as_tensor(array) for name, array in batch.items()} for batch in batches.micro_batches]
-        yield tensors, int(batches.supervised)
+        yield tensors, int(count) if (count := batches.supervised) % 1 == 0 else count

@@ -19,9 +19,11 @@ def main(settings: PreviewSettings) -> None:
         if settings.as_json:
             say(json.dumps(sample))
         else:
-            mask = sample["loss_mask"]
-            say(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained")
-            print(f"{printable(sample['prompt'])}{green}⟦{printable(sample['target'])}⟧{plain}\n")  # noqa: T201
+            mask, weight = sample["loss_mask"], f", weight {sample['weight']:g}" if "weight" in sample else ""
+            say(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained{weight}")
+            sides = {"\nchosen:   ": "chosen", "\nrejected: ": "rejected"} if "rejected" in sample else {"": "target"}
+            marked = "".join(f"{label}{green}⟦{printable(sample[side])}⟧{plain}" for label, side in sides.items())
+            print(f"{printable(sample['prompt'])}{marked}\n")  # noqa: T201
 
 
 if __name__ == "__main__":

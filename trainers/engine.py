@@ -98,6 +98,13 @@ class Engine:
                 self._forward(batch, totals)
         return {name: self.ranks.sum(total) for name, total in totals.items()}, supervised
 
+    def run(self, batches: RankBatches, **options: Any) -> None:
+        """Forward passes for their effect alone. The module gets `options` besides each batch."""
+        for batch in batches.micro_batches:
+            self.deepspeed(
+                **{name: torch.as_tensor(array, device=self.ranks.device) for name, array in batch.items()}, **options
+            )
+
     @contextmanager
     def inference(self) -> Iterator[None]:
         self.deepspeed.eval()

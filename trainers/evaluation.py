@@ -1,12 +1,16 @@
 """Scoring a model on data, with the metrics of a run's validation."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
+from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.distributed.backends import backends_for
 from shardtune.trainers.distributed.hardware import smallest_device
 from shardtune.trainers.distributed.ranks import Ranks
@@ -14,6 +18,7 @@ from shardtune.trainers.engine import Engine
 from shardtune.trainers.estimate.out_of_memory import explaining_memory
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan, make_plan
+from shardtune.trainers.reference import with_reference
 
 log = logging.getLogger(__name__)
 
@@ -40,13 +45,35 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
     ranks = Ranks.from_environment()
     with ranks.connected():
         plan = make_plan(settings, ranks.world_size, smallest_device(ranks))
-        examples = plan.task.val or plan.task.train
         for line in plan.data.lines:
             log.info(line)
-        with explaining_memory(plan.settings), backends_for(plan.settings):
-            engine = Engine(plan, ranks, trains=False)
-            with engine.inference(), progress("scoring", " samples", total=len(examples)) as bar:
-                layout = plan.layout(ranks.rank, plan.task.probe(engine.module, plan.settings.batch_size, ranks))
-                scores = score(plan, layout, engine, examples, lambda batches: bar.update(batches.samples))
-        engine.close()
+        if settings.objective == "dpo":
+            with _loaded(make_plan(_of_reference(settings), ranks.world_size, smallest_device(ranks)), ranks) as loaded:
+                plan = with_reference(plan, *loaded)
+            del loaded
+        examples = plan.task.val or plan.task.train
+        with _loaded(plan, ranks) as (engine, layout), progress("scoring", " samples", total=len(examples)) as bar:
+            scores = score(plan, layout, engine, examples, lambda batches: bar.update(batches.samples))
     return {"samples": len(examples), **scores}
+
+
+@contextmanager
+def _loaded(plan: Plan, ranks: Ranks) -> Iterator[tuple[Engine, Layout]]:
+    gc.collect()  # an earlier engine is held by cycles
+    with explaining_memory(plan.settings), backends_for(plan.settings):
+        engine = Engine(plan, ranks, trains=False)
+        with engine.inference():
+            yield engine, plan.layout(ranks.rank, plan.task.probe(engine.module, plan.settings.batch_size, ranks))
+    engine.close()
+
+
+def _of_reference(settings: EvalSettings) -> EvalSettings:
+    """The same settings, for the model that the scored one was trained from."""
+    run = RunState.in_folder(Path(settings.model).parent) if Path(settings.model).is_dir() else None
+    if settings.reference_model:
+        start = {"model": settings.reference_model, "revision": None}
+    elif run and run.settings.get("objective") == "dpo" and not run.settings["from_scratch"]:
+        start = run.train_settings().model_dump(include={"model", "revision", "hub_commits"})
+    else:
+        raise UserError("Rewards are relative to the model that training began with. Name it as --reference_model.")
+    return EvalSettings.parse(settings.given() | start)

@@ -25,6 +25,7 @@ from shardtune.trainers.tasks.base import DataSummary, Task
 log = logging.getLogger(__name__)
 
 _FEW_STEPS = 10
+_SOURCE = "Source {name}: {share:.1%} of the examples; its {examples:,} are seen {times_seen:.2f} times in the run"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Plan:
     def layout(self, rank: int, paths: FastPaths) -> Layout:
         return Layout(self.settings.batch_size, rank, self.batching.world_size, trees=bool(paths.trees))
 
+    def _sources(self) -> list[dict[str, Any]]:
+        last = self.schedule.step(self.schedule.total_steps)
+        examples = (last.epoch - 1) * len(self.task.train) + last.positions.stop
+        return self.task.mixture.facts(examples) if self.task.mixture else []
+
     def as_json(self) -> dict[str, Any]:
         return {
             "task": self.settings.task,
@@ -47,6 +53,7 @@ class Plan:
             "val_samples": len(self.task.val or ()),
             "dropped": {},
             **self.data.facts,
+            **({"sources": self._sources()} if self.task.mixture else {}),
             "world_size": self.batching.world_size,
             "total_batch_size": self.batching.total,
             "batch_size": self.batching.batch_size,
@@ -65,6 +72,7 @@ class Plan:
         return [
             f"Model: {settings.model}, {settings.precision}, ZeRO-{stage}, world size {batching.world_size}",
             *self.data.lines,
+            *(_SOURCE.format(**source) for source in self._sources()),
             f"Batch: {batching.total:,} {self.task.unit} a step, batch size {batching.batch_size}, "
             f"accumulation steps {batching.accumulation_steps}",
             *filter(None, [batching.waste_note()]),

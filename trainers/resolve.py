@@ -29,14 +29,13 @@ from shardtune.trainers.distributed.zero_check import check_engine_config
 from shardtune.trainers.estimate.estimate import Estimate
 from shardtune.trainers.lm.loading import at_commits
 from shardtune.trainers.schedule import Batching, Schedule
-from shardtune.trainers.tasks import TASKS
+from shardtune.trainers.tasks import TASKS, task_class
 from shardtune.trainers.tasks.base import Task
 from shardtune.trainers.tasks.features import EarlyFeatureSettings, FeaturesTask
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", bound=TrainSettings)
-P = TypeVar("P", bound=TrainSettings | GenerateSettings)
+P = TypeVar("P", TrainSettings, GenerateSettings)
 
 _CURVE = ("min_lr", "warmup_start_lr", "warmup_shape")
 """Early releases did not take these from a DeepSpeed file, so a run that goes on keeps its own."""
@@ -60,7 +59,7 @@ def resolve(
     settings = settings.with_values(total_batch_size=batching.total, gradient_accumulation_steps=None)
 
     began_early = isinstance(earlier, EarlyFeatureSettings) and settings.task == "features"
-    task = FeaturesTask(settings, table_version=1) if began_early else TASKS[str(settings.task)](settings)
+    task = FeaturesTask(settings, table_version=1) if began_early else task_class(settings)(settings)
     schedule = Schedule(settings, len(task.train), batching.examples_per_step)
     as_begun = replace(schedule, settings=earlier) if earlier else schedule
     found = {
@@ -77,7 +76,7 @@ def resolve(
 def open_task(asked: TrainSettings) -> Task:
     """The task alone, for looking at its data, which needs no batches."""
     settings = _before_data(_or_demo(asked), device_at_hand())
-    return TASKS[str(settings.task)](settings)
+    return task_class(settings)(settings)
 
 
 def resolve_without_data(asked: TrainSettings, device: Device) -> TrainSettings:
@@ -153,7 +152,8 @@ def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | 
     elif isinstance(settings, PreviewSettings):
         settings = _as_model_says(settings)
 
-    task: str = settings.task or next((name for name, kind in TASKS.items() if kind.recognizes(settings)), "dialogue")
+    likely = (name for name, kind in TASKS.items() if settings.objective != "dpo" and kind.recognizes(settings))
+    task: str = settings.task or next(likely, "dialogue")
     if idle := sorted((asked.unused(task) - {"eval_steps"}) & asked.model_dump(exclude_defaults=True).keys()):
         without_lora = " without --use_lora" * any("lora" in name for name in idle)
         log.warning("These have no effect on --task %s%s: --%s.", task, without_lora, ", --".join(idle))
@@ -166,7 +166,8 @@ def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | 
 def _for_task(
     task: str, settings: TrainSettings, device: Device, earlier: TrainSettings | None = None
 ) -> TrainSettings:
-    defaults = TASKS[task].defaults(settings := settings.with_values(task=task))
+    settings = settings.with_values(task=task)
+    defaults = task_class(settings).defaults(settings)
     settings = adopt_zero_config(settings.with_defaults(**defaults), earlier)
     if task != "tokens" and settings.eval_steps is not None and not isinstance(settings, EvalSettings):
         settings = _evaluating_every(settings, defaults.get("eval_interval", TrainSettings.parse({}).eval_interval))
@@ -184,7 +185,7 @@ def _evaluating_every(settings: TrainSettings, usual_interval: float) -> TrainSe
     return settings.with_values(eval_interval=steps, eval_steps=None)
 
 
-def _for_scoring(asked: EvalSettings) -> EvalSettings:
+def _for_scoring(asked: EvalSettings) -> TrainSettings:
     """A run's config.json may be given, so all in it that is about training is put aside."""
     off = dict.fromkeys(("from_scratch", "use_lora", "activation_checkpointing", "compile"), False)
     unset = dict.fromkeys(("early_stopping_patience", "augment", "gradient_accumulation_steps"))
@@ -192,7 +193,7 @@ def _for_scoring(asked: EvalSettings) -> EvalSettings:
     return _as_model_says(settings)
 
 
-def _as_model_says(settings: T) -> T:
+def _as_model_says(settings: TrainSettings) -> TrainSettings:
     if TASKS["features"].recognizes(settings) or not (path := model_file(settings.model, PROMPTING)):
         return settings
     return as_trained(settings, Prompting.read(path))

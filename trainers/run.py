@@ -23,6 +23,7 @@ from shardtune.trainers.engine import Engine
 from shardtune.trainers.estimate.out_of_memory import explaining_memory
 from shardtune.trainers.loop import Loop
 from shardtune.trainers.plan import Plan, make_plan
+from shardtune.trainers.reference import with_reference
 from shardtune.trainers.tracking.tracker import MainTracker, Tracker
 from shardtune.trainers.train_state import TrainState
 
@@ -79,6 +80,7 @@ def _train(
         paths = task.probe(engine.module, plan.settings.batch_size, ranks)
     if taken := paths.line():
         log.info("Fast paths: %s.", taken)
+    plan = with_reference(plan, engine, plan.layout(ranks.rank, paths), folder.path)
     resume, state = _load(engine, plan, resume, state)
     needed = memory.peak - memory.weights
     mode = place(task.stored, plan.settings.load_mode, ranks, training_bytes=needed, host_work=task.host_work)

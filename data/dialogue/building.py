@@ -33,6 +33,7 @@ class _Pending(NamedTuple):
     end: int
     """The turns of the item that are its context."""
     person: Person
+    weight: float
     is_wanted: bool
     """False if it was not drawn, or a limit was already reached when it came up."""
 
@@ -44,15 +45,15 @@ class Builder:
         self.personas: dict[Person, Persona] = {}
         self.lengths = Lengths()
 
-    def write(self, split: str, writer: SampleWriter) -> int:
-        """Tokenise a split, and return its number of samples."""
-        history, kept = self.corpus.history(split), Counter[str]()
+    def write(self, split: str, writer: SampleWriter) -> Counter[int]:
+        """Tokenise a split, and return each source's number of examples."""
+        history, of_source, of_person = self.corpus.history(split), Counter[int](), Counter[str]()
         ids = NO_IDS
 
-        def limit_reached(person: Person) -> str:
-            if writer.samples == self.settings.max_samples:
+        def limit_reached(origin: int, person: Person) -> str:
+            if of_source[self.corpus.sources[origin]] == self.settings.max_samples:
                 return "over_max_samples"
-            return "over_max_samples_per_user" * (kept[person.identity] == self.settings.samples_per_user)
+            return "over_max_samples_per_user" * (of_person[person.identity] == self.settings.samples_per_user)
 
         def chunks() -> Iterator[list[_Pending]]:
             chunk, samples = list[_Pending](), self.corpus.samples(split, self.counts.dropped)
@@ -60,30 +61,36 @@ class Builder:
                 if len(chunk) >= _SAMPLES_AT_ONCE and origin != chunk[-1].origin:
                     yield chunk
                     chunk = []
-                person, is_wanted = sample.person, is_drawn and not limit_reached(sample.person)
+                person, is_wanted = sample.person, is_drawn and not limit_reached(origin, sample.person)
                 if history and is_wanted:
                     person = person._replace(history=history.before(origin, sample.answer, derived))
-                chunk.append(_Pending(origin, len(sample.context), person, is_wanted))
+                chunk.append(
+                    _Pending(origin, len(sample.context), person, sample.weight * sample.reply.weight, is_wanted)
+                )
             yield chunk
 
         with progress(f"tokenising {split}", unit=" samples") as bar:
             for chunk, results in map_forked(self._render, chunks(), usable_cores()):
-                for (origin, _, person, is_wanted), rendered in zip(chunk, results, strict=True):
-                    ids = np.concatenate([ids[: rendered.shared], rendered.own])
+                for (origin, _, person, weight, is_wanted), sides in zip(chunk, results, strict=True):
+                    samples = []
+                    for side in sides:
+                        ids = np.concatenate([ids[: side.shared], side.own])
+                        samples.append(Sample(ids, side.prompt_length, weight))
                     # Asked again, since how far the workers run ahead depends on their number.
-                    if limit := limit_reached(person) or "over_max_samples_per_user" * (not is_wanted):
+                    if limit := limit_reached(origin, person) or "over_max_samples_per_user" * (not is_wanted):
                         self.counts.dropped[limit] += 1
-                    elif self._is_usable(rendered):
-                        writer.add(Sample(ids, rendered.prompt_length), int(self.corpus.conversations[origin]))
-                        kept.update([person.identity] if self.settings.samples_per_user else [])
-                        self.counts.truncated.update(rendered.cuts)
-                        self.counts.samples_with_profile += bool(person.profile)
-                        self.counts.samples_with_history += bool(person.history)
+                    elif self._is_usable(sides, samples):
+                        source = int(self.corpus.sources[origin])
+                        for sample in samples:
+                            writer.add(sample, int(self.corpus.conversations[origin]), source)
+                        of_source[source] += 1
+                        of_person.update([person.identity] if self.settings.samples_per_user else [])
+                        self._count(person, sides)
                         if split == "train" and len(self.personas) < _PERSONS_DESCRIBED:
                             self._describe(person._replace(history=()), origin, history)
                 bar.update(len(chunk))
         self.counts.highest_id = max(self.counts.highest_id, writer.highest_id)
-        return writer.samples
+        return of_source
 
     def _drawn(self, split: str) -> Iterable[bool]:
         """For each sample, whether it is among those that --sample_seed draws for its person."""
@@ -97,30 +104,41 @@ class Builder:
             drawn[index] = taken[persons[index]] <= most
         return drawn
 
-    def _render(self, chunk: list[_Pending]) -> list[Rendered]:
-        results: list[Rendered] = []
+    def _render(self, chunk: list[_Pending]) -> list[list[Rendered]]:
+        """For each, its sample, or the two sides of its pair."""
+        results: list[list[Rendered]] = []
         for (origin, is_wanted), group in groupby(chunk, key=lambda each: (each.origin, each.is_wanted)):
             pending = list(group)
-            results += (
-                self._render_item(self.corpus.items[origin], pending) if is_wanted else [Rendered()] * len(pending)
-            )
+            results += self._render_item(self.corpus.items[origin], pending) if is_wanted else [[]] * len(pending)
         return results
 
-    def _render_item(self, item: Item, pending: list[_Pending]) -> list[Rendered]:
-        return self.renderer.render(lambda: (item.until(each.end)._replace(person=each.person) for each in pending))
+    def _render_item(self, item: Item, pending: list[_Pending]) -> list[list[Rendered]]:
+        def samples() -> Iterator[Item]:
+            return (side for each in pending for side in item.until(each.end)._replace(person=each.person).sides())
 
-    def _is_usable(self, rendered: Rendered) -> bool:
-        """A sample that is not is counted as dropped."""
-        if rendered.fault:
-            self.corpus.skip(UserError(rendered.fault))
+        rendered, size = self.renderer.render(samples), len(item.sides())
+        return [rendered[first : first + size] for first in range(0, len(rendered), size)]
+
+    def _is_usable(self, sides: list[Rendered], samples: list[Sample]) -> bool:
+        """An example that is not is counted as dropped."""
+        first, *others = sides
+        if fault := next(filter(None, (side.fault for side in sides)), None):
+            self.corpus.skip(UserError(fault))
             return False
-        if rendered.whole_length > self.settings.max_length:
-            self.lengths.longer[rendered.whole_length] += 1
-            self.lengths.is_estimated |= rendered.is_estimated
+        if first.whole_length > self.settings.max_length:
+            self.lengths.longer[first.whole_length] += 1
+            self.lengths.is_estimated |= first.is_estimated
         else:
             self.lengths.fitting += 1
-        self.counts.dropped.update([] if rendered.prompt_length else ["too_long"])
-        return bool(rendered.prompt_length)
+        is_equal = bool(others) and np.array_equal(samples[0].ids, samples[1].ids)
+        if reason := "too_long" if not first.prompt_length else "equal_sides" * is_equal:
+            self.counts.dropped[reason] += 1
+        return not reason
+
+    def _count(self, person: Person, sides: list[Rendered]) -> None:
+        self.counts.truncated.update(list(dict.fromkeys(cut for side in sides for cut in side.cuts)))
+        self.counts.samples_with_profile += bool(person.profile)
+        self.counts.samples_with_history += bool(person.history)
 
     def _describe(self, person: Person, origin: int, history: History | None) -> None:
         if person not in self.personas:

@@ -1,6 +1,7 @@
 """All items of a job, grouped into conversations and split. Their text stays on disk."""
 
 import math
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import DialogueDataSettings
@@ -18,7 +20,7 @@ from shardtune.data.dialogue.formats.advice import columns_advice
 from shardtune.data.dialogue.formats.columns import read_renames
 from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.dialogue.history import History, Timelines
-from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.items import Item, Purpose
 from shardtune.data.dialogue.split import Conversations, hold_out
 from shardtune.data.dialogue.spool import Spool
 from shardtune.data.io.progress import progress
@@ -28,17 +30,18 @@ class DialogueCorpus:
     def __init__(
         self,
         settings: DialogueDataSettings,
-        data: Sequence[Path],
-        val_data: Sequence[Path],
+        data: Sequence[Sequence[Path]],
+        val_data: Sequence[Sequence[Path]],
         folder: Path,
         files: ExitStack,
-        to_answer: bool = False,
+        purpose: Purpose = "sft",
     ) -> None:
-        """Scratch files are made in `folder`, and go when `files` closes.
+        """The data are the files of each source. Scratch files are made in `folder`, and go when `files` closes.
 
-        With `to_answer`, `val_data` is a test file, whose items may lack their replies, and `data` is their past.
+        To be answered, `val_data` is a test file, and `data` is its items' past.
         """
         self.settings, self.counts = settings, Counts()
+        self.expands = settings.extractor == "expanded" and purpose == "sft"
         self.items = Spool[Item](files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.timelines = Timelines() if settings.ablation.use_history else None
         grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
@@ -48,22 +51,20 @@ class DialogueCorpus:
             self.counts,
             self._skip_record,
             folder,
-            to_answer,
+            purpose,
         )
-        self._read(data, grouping, usual_time=-math.inf if to_answer else None)
+        sources = self._read_sources(data, grouping, usual_time=-math.inf if purpose == "answer" else None)
         items_in_data = len(self.items)
-        self._read(val_data, grouping, usual_time=math.inf if to_answer else None)
+        sources += self._read_sources(val_data, grouping, usual_time=math.inf if purpose == "answer" else None)
+        self.sources = np.asarray(sources)
         self.reader.check_settings()
 
         self.conversations = grouping.numbers()
         self.counts.conversations = int(self.conversations.max(initial=-1)) + 1
-        if val_data:
-            is_val = np.arange(len(self.items)) >= items_in_data
-        else:
-            is_val = hold_out(self.counts.conversations, settings.val_ratio, settings.seed)[self.conversations]
+        is_val = np.arange(len(self.items)) >= items_in_data if val_data else self._held_out()[self.conversations]
         self.splits = {"train": np.flatnonzero(~is_val), "val": np.flatnonzero(is_val)}
         self.counts.conversations_in_both = len(np.intersect1d(self.conversations[is_val], self.conversations[~is_val]))
-        self.counts.derived = self.counts.derivable if settings.extractor == "expanded" else 0
+        self.counts.derived = self.counts.derivable if self.expands else 0
 
     def skip(self, fault: UserError, advice: str = "") -> None:
         """Count a bad record, if the settings allow that."""
@@ -73,7 +74,7 @@ class DialogueCorpus:
         self.counts.first_fault = self.counts.first_fault or f"{fault}{advice}"
 
     def samples(self, split: str, dropped: Counter[str]) -> Iterator[Extracted]:
-        if self.settings.extractor == "expanded":
+        if self.expands:
             return expanded(self.items, self.splits[split], self.conversations, dropped)
         return continuations(self.items, self.splits[split], dropped)
 
@@ -82,9 +83,28 @@ class DialogueCorpus:
         if self.timelines is None:
             return None
         rule, every = self.settings.history_rule(self.settings.seed), np.arange(len(self.items))
-        shown = np.isin(every, self.splits["train"]) | (rule.strategy is None and not self.reader.to_answer)
+        shown = np.isin(every, self.splits["train"]) | (rule.strategy is None and self.reader.purpose != "answer")
         members = self.splits["train"] if split == "train" else every
         return History(self.timelines, self.conversations, members, shown, lambda index: self.items[index].answer, rule)
+
+    def _held_out(self) -> NDArray[np.bool_]:
+        """For each conversation. Every source gives its share, so that each has a val/loss."""
+        sources = self.sources[np.unique(self.conversations, return_index=True)[1]]
+        is_held = np.zeros(len(sources), bool)
+        for source, count in zip(*np.unique(sources, return_counts=True), strict=True):
+            is_held[sources == source] = hold_out(int(count), self.settings.val_ratio, self.settings.seed)
+        return is_held
+
+    def _read_sources(
+        self, sources: Sequence[Sequence[Path]], grouping: Conversations, usual_time: float | None
+    ) -> "array[int]":
+        """Gives the source of each item."""
+        numbers = array("i")
+        for number, paths in enumerate(sources):
+            before = len(self.items)
+            self._read(paths, grouping, usual_time)
+            numbers.extend([number] * (len(self.items) - before))
+        return numbers
 
     def _skip_record(self, fault: UserError) -> None:
         reader = self.reader
@@ -107,7 +127,7 @@ class DialogueCorpus:
                     continue
                 self.items.add(item)
                 grouping.add(item)
-                replies = len(earlier_replies(item))
+                replies = 0 if item.rival else len(earlier_replies(item))
                 counts.items += 1
                 counts.derivable += replies
                 counts.derivable_from_messages += replies * item.from_messages

@@ -36,10 +36,15 @@ class Counts(BaseModel):
     first_fault: str = ""
     highest_id: int = 0
 
-    def notes(self, settings: SampleSettings) -> Iterator[str]:
+    def notes(self, settings: SampleSettings, as_pairs: bool = False) -> Iterator[str]:
         """Notes on where the data is not used as its owner may expect."""
         if self.first_fault:
             yield f"The first bad record: {self.first_fault}"
+        if self.preference_pairs and not as_pairs:
+            yield (
+                f"{self.preference_pairs:,} records are preference pairs: only the chosen side is trained. "
+                "--objective dpo trains on both."
+            )
         yield from self._notes_on_reading()
         if self.conversations_in_both:
             yield f"{self.conversations_in_both:,} conversations are in --val_data and --data, flattering val/loss."
@@ -67,8 +72,6 @@ class Counts(BaseModel):
             yield f"Hint: --extractor expanded would give up to {self.items + self.derivable:,} samples."
 
     def _notes_on_reading(self) -> Iterator[str]:
-        if self.preference_pairs:
-            yield f"{self.preference_pairs:,} records are preference pairs: only the chosen side is trained."
         if unwanted := self.dropped["labelled_false"]:
             yield f"{unwanted:,} replies are labelled false, and are dropped. --columns label=none trains on them too."
         if self.empty_prompts:

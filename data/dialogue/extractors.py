@@ -51,7 +51,7 @@ def expanded(
 
 def earlier_replies(item: Item) -> list[int]:
     """Where in the context the target says something to be learnt, directly after another speaker."""
-    turns = item.context
+    turns = item.context if item.weight else ()
     return [
         index
         for index, turn in enumerate(turns)
@@ -62,6 +62,8 @@ def earlier_replies(item: Item) -> list[int]:
 def _own_sample(item: Item, index: int, dropped: Counter[str]) -> Iterator[Extracted]:
     if item.reply.is_blank:
         dropped["empty_continuation"] += 1
+    elif not item.weight:
+        dropped["weight_0"] += 1
     elif item.context and item.context[-1].role == "assistant":
         dropped["context_ends_with_target"] += 1
     else:

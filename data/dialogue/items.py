@@ -6,7 +6,9 @@ Role = Literal["user", "assistant", "tool", "system"]
 Basis = Literal["roles", "name", "order", "alternation", "absent"]
 """What told a log's target: the speakers' roles, --target_speaker, who answers whom, or that no speakers are given.
 `absent` is for a target who was named and does not speak."""
-Dropped = Literal["labelled_false", "deleted"]
+Purpose = Literal["sft", "dpo", "answer"]
+"""Records are read for their replies, for their pairs, or to be answered, when they may lack a reply."""
+Dropped = Literal["labelled_false", "deleted", "no_pair", "sides_differ_in_prompt"]
 """Why a reply that was read gives no item."""
 
 
@@ -22,11 +24,15 @@ class Turn(NamedTuple):
     """The target, whom the model learns to be, is the assistant."""
     text: str
     speaker: str = ""
-    trained: bool = True
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str = ""
     """The call that a tool's turn answers."""
+    weight: float = 1.0
+
+    @property
+    def trained(self) -> bool:
+        return self.weight > 0
 
     @property
     def is_blank(self) -> bool:
@@ -76,6 +82,10 @@ class Item(NamedTuple):
     from_messages: bool = False
     """Whether its file gives roles. People expect every reply in such a file to be learnt."""
     basis: Basis = "roles"
+    rival: Turn | None = None
+    """The other side of a preference pair."""
+    weight: float = 1.0
+    """That of its record, which each reply's is multiplied by."""
     unwanted: int = 0
     """Its replies that are labelled false, and so are context only."""
     tail: tuple[Turn, ...] = ()
@@ -83,6 +93,10 @@ class Item(NamedTuple):
     place: str = ""
     """Where the item's record stands, for messages."""
     anchor: Anchor = Anchor()
+
+    def sides(self) -> list["Item"]:
+        """Itself, and for a pair then the same with the other reply."""
+        return [self] if self.rival is None else [self, self._replace(reply=self.rival, rival=self.reply)]
 
     def until(self, end: int) -> "Item":
         """The sample whose context is the first `end` turns."""

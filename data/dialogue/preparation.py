@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from shardtune.configs.errors import UserError, listed
 from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.building import Builder
 from shardtune.data.dialogue.corpus import DialogueCorpus
 from shardtune.data.dialogue.counts import Counts
+from shardtune.data.dialogue.items import Purpose
 from shardtune.data.dialogue.lengths import Lengths
 from shardtune.data.dialogue.render.prompting import Persona, Prompting
 from shardtune.data.dialogue.render.rendering import Renderer
 from shardtune.data.dialogue.render.template import ChatTemplate
-from shardtune.data.dialogue.samples import Samples, SampleWriter
+from shardtune.data.dialogue.samples import ROW, Samples, SampleWriter
 from shardtune.data.io.files import record_files, warn_of_mixed_splits, without
 from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.tokenizer import tokenizer_digest
@@ -25,9 +26,10 @@ RENDERING_VERSION = 2
 
 _DECIDING = {"extractor", "columns", "skip_bad_records", "target_speaker", "max_samples_per_user"}
 """The settings that change the samples and are not part of `Prompting`."""
-_DECIDING_IF_SET = {"one_sample_per_user", "sample_seed"}
+_DECIDING_IF_SET = {"one_sample_per_user", "sample_seed", "objective"}
 
 _MENDS = {
+    "no_pair": "--objective dpo needs preference pairs: records with chosen and rejected, or ranked replies in a tree.",
     "context_ends_with_target": 'The target is the one who says the continuation; in items, that is the source "user". '
     "--target_speaker names another.",
 }
@@ -47,14 +49,15 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
     data, val_data = record_files(settings.data), record_files(settings.val_data)
     data = without(data, val_data) or data
     warn_of_mixed_splits(data, "is taken for training data too. Give each split's files to --data or --val_data.")
-    prompting = Prompting.of(settings, template.in_data)
+    sources, val_sources = _by_source(settings, settings.data, data), _by_source(settings, settings.val_data, val_data)
+    prompting, purpose = Prompting.of(settings, template.in_data), cast(Purpose, settings.objective or "sft")
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
     unkeyed = {
         "target_speaker",
         *["history"] * (not settings.history_strategy),
         *["special_tokens"] * (not template.in_data),
     }
-    key = {
+    key: dict[str, Any] = {
         "data": [content_digest(path, settings.cache_dir) for path in data],
         "val_data": [content_digest(path, settings.cache_dir) for path in val_data],
         "split": [settings.val_ratio, settings.seed] if settings.val_ratio and not val_data else None,
@@ -65,23 +68,39 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
         "settings": settings.model_dump(include=_DECIDING)
         | settings.model_dump(include=_DECIDING_IF_SET, exclude_defaults=True),
     }
+    if settings.data_weights:
+        key["sources"] = [list(map(len, sources)), list(map(len, val_sources))]
 
     def build(folder: Path) -> dict[str, Any]:
         with ExitStack() as files:
-            builder = Builder(DialogueCorpus(settings, data, val_data, folder, files), Renderer(template, prompting))
-            for split, paths in (("train", data), ("val", val_data)):
-                if not builder.write(split, SampleWriter(folder, split, files)) and paths:
+            builder = Builder(
+                DialogueCorpus(settings, sources, val_sources, folder, files, purpose), Renderer(template, prompting)
+            )
+            for split, of_split in (("train", sources), ("val", val_sources)):
+                written = builder.write(split, SampleWriter(folder, split, files))
+                for paths in (paths for source, paths in enumerate(of_split) if not written[source]):
                     raise _nothing_usable(paths, builder.counts, builder.lengths)
         persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
         return {"counts": builder.counts.model_dump(), "lengths": builder.lengths.model_dump(), "persons": persons}
 
     sizes = (settings.max_length, settings.max_samples)
-    later = {"tool_template": template.tool_source}
+    later = {"tool_template": template.tool_source, "table": ROW.descr}
     entry = cached(settings.cache_dir, data[0].stem, *sizes, key, build, later, rendering=RENDERING_VERSION)
     train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
     prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
     counts, lengths = Counts.model_validate(entry.facts["counts"]), Lengths.model_validate(entry.facts["lengths"])
     return PreparedDialogues(train, val, counts, lengths, prompting, entry)
+
+
+def _by_source(settings: DialogueDataSettings, entries: Sequence[Path], files: list[Path]) -> list[list[Path]]:
+    """The `files` of each entry. Without --data_weights, all are one source."""
+    if not settings.data_weights:
+        return [files] if files else []
+    used = set(files)
+    sources = [[file for file in record_files([entry]) if file in used] for entry in entries]
+    for entry in (entry for entry, source in zip(entries, sources, strict=True) if not source):
+        raise UserError(f"--val_data takes all of {entry}, and leaves nothing for its weight.")
+    return sources
 
 
 def _nothing_usable(paths: Sequence[Path], counts: Counts, lengths: Lengths) -> UserError:

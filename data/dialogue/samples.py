@@ -15,7 +15,7 @@ from shardtune.data.storage.stored_array import StoredArray
 Ids = NDArray[np.int32]
 
 _ID = np.dtype("<i4")
-_ROW = np.dtype(
+ROW = np.dtype(
     [
         ("start", "<i8"),  # where its own ids lie
         ("shared", "<i4"),  # how many ids come before those
@@ -23,6 +23,8 @@ _ROW = np.dtype(
         ("length", "<i4"),
         ("prompt_length", "<i4"),
         ("conversation", "<i8"),
+        ("source", "<i4"),  # its entry of --data, under --data_weights
+        ("weight", "<f8"),
     ]
 )
 
@@ -32,6 +34,13 @@ class Sample:
     ids: Ids
     prompt_length: int
     """The ids after the prompt are the target."""
+    weight: float = 1.0
+    number: int = -1
+    """Its row in the table."""
+
+    @property
+    def targets(self) -> int:
+        return len(self.ids) - self.prompt_length
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,7 @@ class Samples:
         def stored(path: Path, dtype: np.dtype[Any]) -> StoredArray:
             return StoredArray(path, dtype, (path.stat().st_size // dtype.itemsize,))
 
-        return cls(Rows([stored(folder / f"{split}.ids", _ID)]), stored(folder / f"{split}.table", _ROW).map())
+        return cls(Rows([stored(folder / f"{split}.ids", _ID)]), stored(folder / f"{split}.table", ROW).map())
 
     @property
     def tokens(self) -> int:
@@ -60,15 +69,16 @@ class Samples:
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Sample:
-        start, shared, parent, length, prompt_length, _ = self.table[index].item()
+        start, shared, parent, length, prompt_length, _, _, weight = self.table[index].item()
         if not shared:
-            return Sample(self.ids.read(start, start + length), prompt_length)
+            return Sample(self.ids.read(start, start + length), prompt_length, weight, index)
         offsets, counts = [start - shared], [length - shared]
         while stop := shared:
             start, shared, parent, *_ = self.table[parent].item()
             offsets.append(start - shared)
             counts.append(stop - shared)
-        return Sample(on_host(self.ids.take(np.repeat(offsets[::-1], counts[::-1]) + np.arange(length))), prompt_length)
+        ids = on_host(self.ids.take(np.repeat(offsets[::-1], counts[::-1]) + np.arange(length)))
+        return Sample(ids, prompt_length, weight, index)
 
 
 class SampleWriter:
@@ -80,14 +90,14 @@ class SampleWriter:
         self.path: list[tuple[int, int]] = []
         """The samples whose own ids make up the latest, each after its count of shared ones."""
 
-    def add(self, sample: Sample, conversation: int) -> None:
+    def add(self, sample: Sample, conversation: int, source: int) -> None:
         shared = common_length(self.latest, sample.ids)
         while self.path and self.path[-1][0] >= shared:
             self.path.pop()
         parent, own = self.path[-1][1] if self.path else -1, sample.ids[shared:].astype(_ID)
         self.ids.write(own.tobytes())
-        row = (self.stored, shared, parent, len(sample.ids), sample.prompt_length, conversation)
-        self.table.write(np.array([row], _ROW).tobytes())
+        row = (self.stored, shared, parent, len(sample.ids), sample.prompt_length, conversation, source, sample.weight)
+        self.table.write(np.array([row], ROW).tobytes())
         self.path.append((shared, self.samples))
         self.latest, self.samples, self.stored = sample.ids, self.samples + 1, self.stored + len(own)
         self.highest_id = int(own.max(initial=self.highest_id))

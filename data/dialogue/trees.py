@@ -58,7 +58,7 @@ class Forest:
             return cuts
 
         longest = int(alone.max())
-        assert longest <= capacity
+        capacity = max(capacity, longest)  # a pair may be longer than any one sample
         count = -(-(len(bounds(capacity)) - 1) // multiple_of) * multiple_of
         limits = range(max(longest, self.tokens // count), capacity + 1)
         cuts = bounds(limits[bisect_left(limits, True, key=lambda limit: len(bounds(limit)) - 1 <= count)])
@@ -70,14 +70,19 @@ class Forest:
         shared[:1] = 0
         return Forest(self.samples[start:stop], self.lengths[start:stop], shared, self.group_size)
 
-    def counts(self) -> NDArray[np.int64]:
-        """For each node, the samples that pass through it."""
-        counts, through = [], np.zeros(self.lengths.max(), np.int64)
-        for length, shared in zip(self.lengths[::-1], self.shared[::-1], strict=True):
-            through[:length] += 1
-            counts.append(through[shared:length].copy())
+    def node_weights(self) -> NDArray[np.float64]:
+        """For each node, the summed weight of the samples that pass through it."""
+        weights, through = [], np.zeros(self.lengths.max())
+        for sample, shared in zip(self.samples[::-1], self.shared[::-1], strict=True):
+            through[: len(sample.ids)] += sample.weight
+            weights.append(through[shared : len(sample.ids)].copy())
             through[shared:] = 0
-        return np.concatenate(counts[::-1])
+        return np.concatenate(weights[::-1])
+
+    def padded_weights(self) -> NDArray[np.float64]:
+        """The same for a row of each sample."""
+        is_token = np.arange(self.lengths.max()) < self.lengths[:, None]
+        return np.asarray(is_token * np.array([[sample.weight] for sample in self.samples]))
 
     def batch(self) -> Batch:
         """One row of nodes. Node q attends to node k when k <= q < end[k], and node loss_at[i] predicts labels[i]."""

@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError, in_units, listed, suggestion
 from shardtune.configs.features import sampling_factors
+from shardtune.configs.objective import FeatureObjective
 from shardtune.configs.train import FeatureDataSettings
 from shardtune.data.features.categories import Categorical
 from shardtune.data.features.opening import TABLE_VERSION, open_sets
@@ -58,7 +59,7 @@ def prepare_features(
     sets = [shards] if val is None or val.shards is shards else [shards, val.shards]
     relabel = _compare(*sets) if len(sets) > 1 else None
     has_several_columns = shards.manifest and len(shards.manifest.label_column) > 1  # whole numbers are no mask there
-    objective = settings.objective or ("regression" if has_several_columns else None)
+    objective = cast(FeatureObjective | None, settings.objective) or ("regression" if has_several_columns else None)
 
     def survey(folder: Path) -> dict[str, Any]:
         target = find_target(sets, objective)

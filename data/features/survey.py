@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.features import Objective
+from shardtune.configs.objective import FeatureObjective
 from shardtune.data.features.selection import Split
 from shardtune.data.features.shards import ShardSet
 from shardtune.data.io.progress import progress
@@ -27,7 +27,7 @@ _VALUES_AT_ONCE = 1 << 21
 class Target(BaseModel):
     """What a model is to predict."""
 
-    objective: Objective
+    objective: FeatureObjective
     shape: tuple[int, ...]
     """The shape of a row's label."""
     values: list[int] = []
@@ -42,11 +42,11 @@ class Target(BaseModel):
         return (len(self.values), *(self.shape if self.objective == "mask" else ()))
 
 
-def find_target(sets: Sequence[ShardSet], asked: Objective | None) -> Target:
+def find_target(sets: Sequence[ShardSet], asked: FeatureObjective | None) -> Target:
     """The first set is the one to train on."""
     first = sets[0]
     shape, kind = first.labels.shape[1:], first.labels.dtype.kind
-    natural: Objective = "classes" if math.prod(shape) == 1 else "mask"
+    natural: FeatureObjective = "classes" if math.prod(shape) == 1 else "mask"
     if first.classes and asked == "regression":
         raise UserError(f"--objective regression needs numbers, but the labels in {first.folder} are text.")
     if asked not in (None, natural, "regression"):

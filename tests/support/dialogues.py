@@ -78,8 +78,8 @@ def make(data, template=None, **flags):
     template = template or template_of()
     settings = TrainSettings.parse({"data": data, "val_ratio": 0, "cache_dir": folder} | flags)
     prepared = prepare_dialogues(settings, template)
-    counts = prepared.counts
-    assert counts.items + counts.derived == len(prepared.train) + len(prepared.val) + counts.dropped.total()
+    counts, kept = prepared.counts, (len(prepared.train) + len(prepared.val)) // (2 if settings.objective else 1)
+    assert counts.items + counts.derived == kept + counts.dropped.total()
     return Made(prepared, template)
 
 

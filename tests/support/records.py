@@ -50,7 +50,7 @@ class Read:
         path = as_lines(data) if isinstance(data, list) else data
         settings = TrainSettings.parse({"data": path, "val_ratio": 0, "extractor": "expanded"} | flags)
         with ExitStack() as files:
-            corpus = DialogueCorpus(settings, record_files([path]), [], Path.cwd(), files)
+            corpus = DialogueCorpus(settings, [record_files([path])], [], Path.cwd(), files)
             self.samples, self.val = (
                 [each.sample for each in corpus.samples(split, corpus.counts.dropped)] for split in ("train", "val")
             )

@@ -36,7 +36,7 @@ class Footprint:
     def flops(self, step: RankBatches) -> float:
         in_layers = self.token_flops * step.tokens + self.attention_flops * step.attended
         in_layers += self.repeated_token_flops * step.shared_tokens
-        return self.target_flops * step.supervised + in_layers
+        return self.target_flops * (step.targets or step.supervised) + in_layers
 
 
 @dataclass(frozen=True)

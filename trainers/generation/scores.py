@@ -23,8 +23,9 @@ def score_replies(replies: Sequence[Sequence[str]], references: Sequence[str]) -
 
 
 def _overlap(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
-    from rouge_score.rouge_scorer import RougeScorer  # both are slow to import
-    from sacrebleu.metrics import BLEU, CHRF
+    from rouge_score.rouge_scorer import RougeScorer  # these are slow to import
+    from sacrebleu.metrics.bleu import BLEU
+    from sacrebleu.metrics.chrf import CHRF
 
     replies, references = map(list, zip(*pairs, strict=True))
     rouge = RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=_words))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Examples, Layout
+from shardtune.data.mixture import Mixture
 from shardtune.data.storage.rows import Rows
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.estimate.memory import Footprint
@@ -54,6 +55,8 @@ class Task(ABC):
     """Why those must pass through the host anyway, if they must."""
     fingerprint: str
     """Equal for tasks that have the same examples, wherever their files lie."""
+    mixture: Mixture | None = None
+    """How `train` draws from the entries of --data, under --data_weights."""
     footprint: Footprint
     expected_paths = FastPaths()
     """What the probe will find, as far as that can be told without weights."""

@@ -21,6 +21,7 @@ from shardtune.data.dialogue.samples import Sample
 from shardtune.data.dialogue.trees import Forest
 from shardtune.data.examples import Batch, Layout
 from shardtune.data.hub.models import model_file
+from shardtune.data.mixture import Mixture, source_names
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.compile_probe import descending
@@ -43,6 +44,8 @@ _SAMPLES_TO_MEASURE, _TOKENS_TO_MEASURE = 20_000, 50_000_000
 
 class DialogueTask(LanguageTask):
     unit = "samples"
+    group_size = 1
+    """The samples of an example."""
     varying_shapes = True
     host_work = "prefix trees are built on the host"
     train: DialogueExamples
@@ -64,15 +67,23 @@ class DialogueTask(LanguageTask):
                 f"{self.vocab_size} embeddings. Use the tokenizer and chat template that belong to the model."
             )
         self.stored = [samples.ids for samples in (prepared.train, prepared.val) if samples]
-        shape = (settings.max_length, settings.share_prefixes)
-        self.train = DialogueExamples(prepared.train, *shape, settings.shuffle_unit, settings.seed)
-        self.val = DialogueExamples(prepared.val, *shape, None, settings.seed) if len(prepared.val) else None
+        if settings.data_weights:
+            sizes = np.bincount(prepared.train.table["source"]) // self.group_size
+            self.mixture = Mixture(source_names(settings.data), sizes.tolist(), settings.data_weights)
+        shape, order = (settings.max_length, settings.share_prefixes), (settings.seed, self.group_size)
+        self.train = DialogueExamples(prepared.train, *shape, settings.shuffle_unit, *order, self.mixture)
+        val = DialogueExamples(prepared.val, *shape, None, *order, sources=len(self.val_sources))
+        self.val = val if len(val) else None
         if self.val is None and settings.val_ratio:
             log.warning("There is no validation: too few usable conversations to hold any out.")
 
     @cached_property
     def expected_paths(self) -> FastPaths:  # type: ignore[override]
         return expected_paths(self.empty_lm, self.settings.max_length, self.settings.packing)
+
+    @property
+    def splits(self) -> dict[str, DialogueExamples]:
+        return {"train": self.train} | ({"val": self.val} if self.val else {})
 
     def _tokens_in_data(self) -> list[str]:
         """A model that was trained with special tokens in its data goes on so."""
@@ -81,14 +92,15 @@ class DialogueTask(LanguageTask):
         return list(dict.fromkeys([*earlier, *self.settings.special_tokens]))
 
     def summary(self, layout: Layout) -> DataSummary:
-        counts, train, val = self.counts, len(self.train), len(self.val or ())
+        counts, train, val = self.counts, len(self.train.rows), len(self.val or ())
         expansion = (train + val) / counts.items
         tokens, computed = self.train.samples.tokens, self._tokens_computed(layout)
         facts = counts.model_dump(include=_SHOWN_COUNTS) | {"notes": self._notes()}
         facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
+        made_by = self.settings.objective or self.settings.extractor
         lines = [
-            f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} samples "
-            f"({self.settings.extractor}, expansion x{expansion:.2f}): {train:,} train, {val:,} validation",
+            f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} {self.unit} "
+            f"({made_by}, expansion x{expansion:.2f}): {train:,} train, {val:,} validation",
             self._losses(),
             f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > self._samples_to_measure)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
@@ -99,14 +111,18 @@ class DialogueTask(LanguageTask):
         if whole := self.lengths.to_keep(1):
             facts["max_length_to_keep"] = {"95%": self.lengths.to_keep(0.95) or self.settings.max_length, "all": whole}
         lines += self._notes()
-        return DataSummary(facts, lines, {"extractor": "expanded" if has_more else "continuation"})
+        advice = {"extractor": "expanded" if has_more else "continuation"} if self.group_size == 1 else {}
+        return DataSummary(facts, lines, advice)
 
     def _losses(self) -> str:
         return f"Dropped: {_by_reason(self.counts.dropped)}. Truncated: {_by_reason(self.counts.truncated)}."
 
     def _notes(self) -> list[str]:
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
-        return [*self.counts.notes(self.settings), *filter(None, [self.lengths.advice(positions)])]
+        return [
+            *self.counts.notes(self.settings, as_pairs=self.group_size > 1),
+            *filter(None, [self.lengths.advice(positions)]),
+        ]
 
     @cached_property
     def _samples_to_measure(self) -> int:
@@ -116,7 +132,7 @@ class DialogueTask(LanguageTask):
         """The tokens in the first epoch's micro-batches. For large data, an estimate from its first steps."""
         size, alone, packed = self.settings.total_batch_size, 0, 0
         for start in range(0, min(len(self.train), self._samples_to_measure), size):
-            samples = self.train.chosen(1, range(start, start + size))
+            samples = self.train.samples_of(self.train.indices(1, range(start, start + size)))
             alone += sum(len(sample.ids) for sample in samples)
             packed += sum(part.tokens for part in self.train.pack(samples, layout))
         return round(self.train.samples.tokens * packed / alone)
@@ -124,9 +140,14 @@ class DialogueTask(LanguageTask):
     def previews(self) -> Iterator[dict[str, Any]]:
         for line in (self._losses(), *self._notes()):
             log.info(line)
-        for split, examples in (("train", self.train), ("val", self.val)):
-            for sample in examples.samples if examples else ():
-                yield self.preview(split, sample.ids.tolist(), sample.prompt_length)
+        for split, examples in self.splits.items():
+            for index in range(len(examples.rows)):
+                yield self.preview_of(split, examples.samples_of(np.array([index])))
+
+    def preview_of(self, split: str, samples: list[Sample]) -> dict[str, Any]:
+        [sample] = samples
+        weight = {"weight": sample.weight} if sample.weight != 1 else {}
+        return self.preview(split, sample.ids.tolist(), sample.prompt_length) | weight
 
     def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
         settings, paths = self.settings, choose_head(model, self.expected_paths, ranks)
@@ -146,11 +167,13 @@ class DialogueTask(LanguageTask):
             return Sample(rng.integers(self.vocab_size, size=size, dtype=np.int32), (size + 1) // 2)
 
         if not trees:
-            for count, size in product(dict.fromkeys([rows, 1]), descending(length)):
+            for count, size in product(dict.fromkeys([rows, self.group_size]), descending(length)):
                 yield padded_rows([sample(size) for _ in range(count)])
             return
         longest = int(self.train.samples.table["length"].max())  # no step has more tokens than its samples one by one
-        for size in descending(min(rows * length, self.settings.total_batch_size * longest)):
+        for size in descending(
+            min(max(rows, self.group_size) * length, self.settings.total_batch_size * self.group_size * longest)
+        ):
             samples = [sample(min(longest, size - start)) for start in range(0, size, longest)]
             yield Forest.of(samples, share_prefixes=False).batch()
 
@@ -162,8 +185,9 @@ class DialogueTask(LanguageTask):
 
     def generate(self, model: LanguageModel, ranks: Ranks) -> list[Generation]:
         samples, wanted = (self.val or self.train).samples, self.settings.eval_generations
-        count = min(wanted, len(samples))
-        chosen = [samples[index * len(samples) // count] for index in range(count)]
+        examples = len(samples) // self.group_size
+        count = min(wanted, examples)
+        chosen = [samples[index * examples // count * self.group_size] for index in range(count)]
         return self.continued(model, [(sample.ids.tolist(), sample.prompt_length) for sample in chosen], ranks)
 
     def prompt_end(self, prompt: list[int]) -> str:

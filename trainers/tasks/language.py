@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import EvalSettings, TrainSettings
 from shardtune.data.examples import Batch
+from shardtune.data.mixture import source_names
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
@@ -23,6 +24,7 @@ from shardtune.trainers.lm.compile_probe import compile_model
 from shardtune.trainers.lm.compiling import Compiler
 from shardtune.trainers.lm.loading import load_config, load_weights, weights_of
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.objectives import BY_SOURCE, Objective, losses_by_source, supervised
 from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.lm.source import SourceFiles
@@ -93,12 +95,25 @@ class LanguageTask(Task):
         stored = lora.stored_settings(settings.model, settings) if goes_on else {}
         return {"max_length": min(settings.max_length, positions), **for_lora, **stored}
 
+    @property
+    def objective(self) -> Objective:
+        return supervised
+
+    @cached_property
+    def val_sources(self) -> list[str]:
+        """The names of the sources that have a val/loss of their own."""
+        return source_names(self.settings.val_data or self.settings.data) if self.settings.data_weights else []
+
+    def metrics(self, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
+        means = super().metrics({name: sums[name] for name in sums if name != BY_SOURCE}, supervised)
+        return means | losses_by_source(sums, self.val_sources)
+
     def load_model(self, dtype: torch.dtype) -> LanguageModel:
         settings = self.settings
         lm = load_weights(
             settings, self.config, self.vocabulary, dtype, settings.seed, settings.activation_checkpointing
         )
-        model = LanguageModel(lm, router_loss=settings.router_aux_loss_coef)
+        model = LanguageModel(lm, self.objective, router_loss=settings.router_aux_loss_coef)
         if torch.distributed.get_rank() == 0 and not settings.from_scratch and not isinstance(settings, EvalSettings):
             is_own = not settings.tokenizer and not settings.special_tokens and self.base == settings.model
             model.source = SourceFiles.open(self.base, with_tokenizer=is_own)

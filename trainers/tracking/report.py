@@ -13,6 +13,8 @@ from shardtune.trainers.tracking.pages import chart, points, read_lines, render_
 _CHARTS = {
     "Loss": ("train/loss", "val/loss"),
     "Validation scores": ("val/accuracy", "val/macro_f1", "val/iou"),
+    "Preference accuracy": ("train/rewards/accuracy", "val/rewards/accuracy"),
+    "Rewards": ("train/rewards/chosen", "train/rewards/rejected", "val/rewards/chosen", "val/rewards/rejected"),
     "Learning rate": ("train/lr",),
     "Gradient norm": ("train/grad_norm",),
     "Samples a second": ("train/samples_per_second",),

@@ -1,6 +1,9 @@
 """Messages -> turns, and turns -> an item."""
 
+import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from shardtune.data.dialogue.formats.calls import read_calls, read_tools, read_written_calls
 from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
@@ -24,8 +27,8 @@ def read_turns(messages: Sequence[Fields], speakers: Sequence[Speaker] = ()) -> 
                 words = turns.pop()
                 unanswered = [*words.calls, *turn.calls]
                 text = "\n".join(filter(None, [words.text, turn.text]))
-                reasoning, trained = words.reasoning + turn.reasoning, words.trained and turn.trained
-                turn = turn._replace(text=text, reasoning=reasoning, calls=tuple(unanswered), trained=trained)
+                reasoning, weight = words.reasoning + turn.reasoning, _joint(words.weight, turn.weight)
+                turn = turn._replace(text=text, reasoning=reasoning, calls=tuple(unanswered), weight=weight)
         elif turn.role == "tool" and unanswered:
             call = next((call for call in unanswered if call.id == turn.call_id), unanswered[0])
             unanswered.remove(call)
@@ -66,7 +69,7 @@ def _turn(message: Fields, speaker: Speaker) -> Turn:
     reasoning = message.text(message.filled("reasoning_content", "reasoning", "thinking"))
     if role == "assistant" and spelling_of(speaker.name) in CALL_ROLES:
         text, thought, calls = read_written_calls(message, message.require(*CONTENT))
-        return Turn(role, text, "", _is_trained(message), reasoning + thought, calls)
+        return Turn(role, text, "", reasoning + thought, calls, weight=_weight(message))
 
     calls = read_calls(message, message.filled("tool_calls", "function_call")) if role == "assistant" else ()
     content = message.filled(*CONTENT, "refusal") if calls or "refusal" in message else message.require(*CONTENT)
@@ -79,9 +82,8 @@ def _turn(message: Fields, speaker: Speaker) -> Turn:
     else:
         text = message.text(content)
     name = message.text("name").strip() if role_of(speaker.name) else speaker.name
-    return Turn(
-        role, text, name, role != "assistant" or _is_trained(message), reasoning, calls, message.text("tool_call_id")
-    )
+    weight = _weight(message) if role == "assistant" else 1.0
+    return Turn(role, text, name, reasoning, calls, message.text("tool_call_id"), weight)
 
 
 def _are_parts(value: object) -> bool:
@@ -105,9 +107,26 @@ def _parts(parts: list[object], path: str) -> tuple[str, str, tuple[ToolCall, ..
     return text, reasoning, calls
 
 
-def _is_trained(message: Fields) -> bool:
-    name = message.filled("weight", "loss_weight", "train", "loss")
-    weight = str(message.take(name)).strip().lower() if name else "1"
-    if weight not in ("0", "0.0", "false", "1", "1.0", "true"):
-        raise message.fault(name, f"is {weight[:40]}, but a reply is either trained (1) or not (0)")
-    return weight in ("1", "1.0", "true") and not is_labelled_false(message)
+def _read_weight(fields: Fields, *names: str) -> float:
+    if not (name := fields.filled(*names)):
+        return 1.0
+    written = str(fields.take(name)).strip().lower()
+    with suppress(ValueError):
+        if 0 <= (weight := float({"true": 1, "false": 0}.get(written, written))) < math.inf:
+            return weight
+    raise fields.fault(name, f"is {written[:40]}, but a weight is a number from 0 up")
+
+
+def stated_weight(fields: Fields) -> float:
+    """Outside a message, a field of this name that is no number may be about something else."""
+    is_number = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", str(fields.values.get("weight")).strip(), re.IGNORECASE)
+    return _read_weight(fields, "weight") if is_number or fields.is_renamed("weight") else 1.0
+
+
+def _weight(message: Fields) -> float:
+    return 0.0 if is_labelled_false(message) else _read_weight(message, "weight", "loss_weight", "train", "loss")
+
+
+def _joint(first: float, second: float) -> float:
+    """The weight of a reply that is given in two turns, of which one may say nothing of it."""
+    return second if first == 1 else first if second == 1 else min(first, second)

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardtune.configs.text import mended
 from shardtune.data.dialogue.formats.fields import Fields, as_json, is_null
+from shardtune.data.dialogue.formats.messages import stated_weight
 from shardtune.data.dialogue.items import Item, Person, Turn
 
 COLLECTIONS = "task_behavior_collections"
@@ -23,17 +24,22 @@ def read_item(item: Fields, person: Person, target_speaker: str) -> Item:
         item.require("context")
     if item.holds_nested("context"):
         spoken = [
-            (turn.text(turn.require("source", "speaker")).strip(), turn.text(turn.require("content", "text")))
+            Turn(
+                "user",
+                speaker=turn.text(turn.require("source", "speaker")).strip(),
+                text=turn.text(turn.require("content", "text")),
+                weight=stated_weight(turn),
+            )
             for turn in item.objects("context")
         ]
     else:
-        spoken = [("", text)] if (text := item.text("context")) else []
+        spoken = [Turn("user", text)] if (text := item.text("context")) else []
 
     chosen = item.text("target_speaker").strip() or target_speaker.strip()
-    targets = _target_names([source.casefold() for source, _ in spoken], chosen, person.name)
+    targets = _target_names([turn.speaker.casefold() for turn in spoken], chosen, person.name)
     return Item(
         context=tuple(
-            Turn("assistant" if source.casefold() in targets else "user", text, source) for source, text in spoken
+            turn._replace(role="assistant") if turn.speaker.casefold() in targets else turn for turn in spoken
         ),
         reply=Turn("assistant", continuation),
         prefix=item.text("continuation_prefix"),

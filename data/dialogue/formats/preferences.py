@@ -20,7 +20,7 @@ from shardtune.data.dialogue.formats.spellings import (
 )
 from shardtune.data.dialogue.formats.transcripts import is_chat, read_transcript
 from shardtune.data.dialogue.formats.unused import unused_fields
-from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.items import Dropped, Item
 
 _MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _HOLDS_MESSAGES = r"""\s*(\[\s*)?\{\s*['"](role|content|from|value)['"]"""
@@ -47,6 +47,18 @@ def read_preference(record: Fields, target_speaker: str) -> Item:
     return _read_side(record, record.require(*CHOSEN), record.find(*REJECTED), target_speaker)
 
 
+def read_pair(record: Fields, target_speaker: str) -> Item | Dropped:
+    """The sides are the first replies in which the two conversations differ. What follows those is left out."""
+    names = record.require(*CHOSEN), record.require(*REJECTED)
+    chosen, rejected = (_read_side(record, side, other, target_speaker) for side, other in (names, names[::-1]))
+    better, worse = ([*side.context, side.reply] for side in (chosen, rejected))
+    differing = (at for at, turns in enumerate(zip(better, worse, strict=False)) if turns[0] != turns[1])
+    at = next(differing, min(len(better), len(worse)) - 1)
+    if chosen.person != rejected.person or {better[at].role, worse[at].role} != {"assistant"}:
+        return "sides_differ_in_prompt"
+    return chosen.until(at)._replace(rival=worse[at], tail=(*better[at + 1 :], *worse[at + 1 :], *chosen.tail))
+
+
 def verdict(record: Fields) -> str:
     """The record's label in lower case, or "" if it has none."""
     return record.label(record.find(*LABEL)).lower()
@@ -62,6 +74,8 @@ def _read_side(record: Fields, side: str, other: str | None, target_speaker: str
 
     prompt = _prompt(record)
     reply = _reply(record, side, prompt or [])
+    if prompt and other and _is_reply(prompt[-1]) and side != record.find(*CHOSEN):  # it may end with the chosen one
+        prompt = prompt[: -1 if list(map(_words, _reply(record, other, prompt)))[-1:] == [_words(prompt[-1])] else None]
     if prompt is not None:
         return read_conversation(record, _joined(prompt, reply), target_speaker)
     return read_conversation(record, reply if len(reply) > 1 else _parted(record, side, other), target_speaker)
@@ -102,7 +116,7 @@ def _joined(prompt: list[Fields], reply: list[Fields]) -> list[Fields]:
         return [*prompt[: asked.index(answered[0])], *reply]
     if len(prompt) == 1 and asked[0] in answered[:-1]:
         return reply
-    ends_with_reply = asked[-1:] == answered and role_of(prompt[-1].label(prompt[-1].find(*SPEAKER))) == "assistant"
+    ends_with_reply = asked[-1:] == answered and _is_reply(prompt[-1])
     return prompt if ends_with_reply else prompt + reply
 
 
@@ -117,6 +131,10 @@ def _parted(record: Fields, side: str, other: str | None) -> list[Fields]:
     if not prompt or may_be_elsewhere:
         raise BadFieldError(f'"{side}" answers no prompt. The keys are: {record.listed()}.')
     return [said("user", prompt), said("assistant", text[len(prompt) :].lstrip())]
+
+
+def _is_reply(message: Fields) -> bool:
+    return role_of(message.label(message.find(*SPEAKER))) == "assistant"
 
 
 def _words(message: Fields) -> str:

@@ -13,7 +13,7 @@ from shardtune.data.dialogue.formats.layouts import dialogue_records
 from shardtune.data.dialogue.formats.record_reader import Findings, RecordReader
 from shardtune.data.dialogue.formats.spellings import ANSWER
 from shardtune.data.dialogue.formats.turn_rows import TurnRows
-from shardtune.data.dialogue.items import Item
+from shardtune.data.dialogue.items import Item, Purpose
 from shardtune.data.io.records import OnBad, Record
 from shardtune.data.io.workers import map_forked
 from shardtune.data.storage.container import usable_cores
@@ -30,10 +30,10 @@ class Reader:
         counts: Counts,
         on_bad: OnBad,
         folder: Path,
-        to_answer: bool = False,
+        purpose: Purpose = "sft",
     ) -> None:
         """The items that it yields are for the caller to count. Scratch files are made in `folder`."""
-        self.renames, self.target_speaker, self.to_answer = renames, target_speaker.strip(), to_answer
+        self.renames, self.target_speaker, self.purpose = renames, target_speaker.strip(), purpose
         self.counts, self.on_bad, self.folder = counts, on_bad, folder
         self.path = Path()
         """The file that is being read."""
@@ -44,7 +44,7 @@ class Reader:
         with TemporaryFile(dir=self.folder) as scratch:
             rows, cores = TurnRows(scratch, self.renames, self.counts), usable_cores()
             for number, self.path in enumerate(paths):
-                reader = RecordReader(self.path, self.renames, self.target_speaker, self.to_answer)
+                reader = RecordReader(self.path, self.renames, self.target_speaker, self.purpose)
                 records = islice(dialogue_records(self.path, self.renames, self.on_bad), most_records)
                 for _, findings in map_forked(reader.of_records, _batches(records), cores):
                     yield from self._taken(findings, rows, number)
@@ -57,7 +57,7 @@ class Reader:
 
     def check_settings(self) -> None:
         """Once all is read: a name that never came up is misspelt."""
-        optional = {"continuation", *ANSWER} if self.to_answer else set()
+        optional = {"continuation", *ANSWER} if self.purpose == "answer" else set()
         for ours in sorted(self.renames.keys() - self.renames.met - optional):
             if self.renames[ours] != NO_FIELD:
                 raise UserError(f"--columns {ours}={self.renames[ours]}: no record has a field {self.renames[ours]}.")

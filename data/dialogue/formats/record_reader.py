@@ -12,14 +12,14 @@ from shardtune.data.dialogue.formats.fields import BadFieldError, Fields, Rename
 from shardtune.data.dialogue.formats.instructions import read_completion, read_instruction
 from shardtune.data.dialogue.formats.layouts import Format, as_fields, dialogue_records, format_of, log_field
 from shardtune.data.dialogue.formats.logs import read_log
-from shardtune.data.dialogue.formats.messages import is_labelled_false, read_conversation
+from shardtune.data.dialogue.formats.messages import is_labelled_false, read_conversation, stated_weight
 from shardtune.data.dialogue.formats.people import COLLECTIONS, read_item, read_person
-from shardtune.data.dialogue.formats.preferences import is_unchosen, read_preference, verdict
+from shardtune.data.dialogue.formats.preferences import is_unchosen, read_pair, read_preference, verdict
 from shardtune.data.dialogue.formats.reply_trees import ReplyTree, nested_tree, read_tree, root_of
 from shardtune.data.dialogue.formats.spellings import ANSWER, CONVERSATION_ID
 from shardtune.data.dialogue.formats.turn_rows import TurnRow
 from shardtune.data.dialogue.formats.unused import unused_fields
-from shardtune.data.dialogue.items import Anchor, Dropped, Item
+from shardtune.data.dialogue.items import Anchor, Dropped, Item, Purpose
 from shardtune.data.io.records import Record, without_padding
 
 
@@ -38,9 +38,8 @@ class Findings:
 
 
 class RecordReader:
-    def __init__(self, path: Path, renames: Renames, target_speaker: str, to_answer: bool) -> None:
-        """With `to_answer`, replies are to be generated, so a record may lack its own."""
-        self.path, self.renames, self.target_speaker, self.to_answer = path, renames, target_speaker, to_answer
+    def __init__(self, path: Path, renames: Renames, target_speaker: str, purpose: Purpose) -> None:
+        self.path, self.renames, self.target_speaker, self.purpose = path, renames, target_speaker, purpose
         self.findings = Findings()
 
     def of_records(self, records: Sequence[Record]) -> Findings:
@@ -83,9 +82,12 @@ class RecordReader:
         elif found and found != "preference" and self._is_unwanted(record):
             self._keep(["labelled_false"], [record], place)
         else:
-            self._keep([self._item(record, found)], [record], place)
+            item = self._item(record, found)
+            self._keep(
+                [item._replace(weight=stated_weight(record)) if isinstance(item, Item) else item], [record], place
+            )
 
-    def _item(self, record: Fields, found: Format | None) -> Item:
+    def _item(self, record: Fields, found: Format | None) -> Item | Dropped:
         match found:
             case "item":
                 return read_item(self._answered(record, "continuation"), read_person(record), self.target_speaker)
@@ -96,13 +98,13 @@ class RecordReader:
             case "completion":
                 return read_completion(self._answered(record, *ANSWER))
             case "preference":
-                item = read_preference(record, self.target_speaker)
+                item = (read_pair if self.purpose == "dpo" else read_preference)(record, self.target_speaker)
                 self.findings.counts.preference_pairs += 1
                 return item
         raise BadFieldError(f"no known format has the keys {record.listed()}.")
 
     def _answered(self, record: Fields, *names: str) -> Fields:
-        if self.to_answer and not record.find(*names):
+        if self.purpose == "answer" and not record.find(*names):
             record.values[names[0]] = None
         return record
 
@@ -114,19 +116,23 @@ class RecordReader:
                 with self._blaming(place):  # a bad item does not cost the person's others
                     fields = Fields(raw, f"{collection.path}.data[{index}]", self.renames)
                     item = read_item(self._answered(fields, "continuation"), person, self.target_speaker)
-                    self._keep([item._replace(anchor=Anchor(path=fields.path))], [fields], place)
+                    self._keep(
+                        [item._replace(anchor=Anchor(path=fields.path), weight=stated_weight(fields))], [fields], place
+                    )
 
     def _add_tree(self, record: Fields, tree: ReplyTree, place: str) -> None:
-        found = read_tree(record, tree, self.target_speaker, self.to_answer)
+        found = read_tree(record, tree, self.target_speaker, self.purpose)
         self._keep(found, [record, *tree], place, record.label(record.find(*CONVERSATION_ID)) or place)
 
     def _keep(self, found: Iterable[Item | Dropped], sources: Sequence[Fields], place: str, tree_id: str = "") -> None:
         """What was `found` in `sources`, of which the first has the fields of the whole."""
         said, counts = set[str](), self.findings.counts
         for item in found:
-            if isinstance(item, Item) and (item.basis != "absent" or self.to_answer):
-                said.update(turn.text.strip() for turn in (*item.context, item.reply))
-                unwanted = 0 if self.to_answer else item.unwanted
+            if self.purpose == "dpo" and isinstance(item, Item) and item.rival is None:
+                item = "no_pair"
+            if isinstance(item, Item) and (item.basis != "absent" or self.purpose == "answer"):
+                said.update(turn.text.strip() for turn in (*item.context, item.reply, item.rival or item.reply))
+                unwanted = item.unwanted * (self.purpose == "sft")
                 counts.items += unwanted
                 counts.dropped.update(["labelled_false"] * unwanted)
                 if not (unwanted and item.reply.is_blank):
@@ -139,7 +145,7 @@ class RecordReader:
         counts.unused_fields.update(sorted(unused_fields(sources, said)) if said else ())
 
     def _is_unwanted(self, record: Fields) -> bool:
-        if self.to_answer:
+        if self.purpose != "sft":
             return False
         return is_labelled_false(record) or is_unchosen(record) or (verdict(record) == "0" and not self._has_classes)
 

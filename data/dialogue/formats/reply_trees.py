@@ -1,12 +1,12 @@
 """Trees of replies, as OpenAssistant's. Each of the target's replies is an item, after the path that leads to it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from shardtune.data.dialogue.formats.fields import Fields
+from shardtune.data.dialogue.formats.fields import Fields, shown
 from shardtune.data.dialogue.formats.messages import is_labelled_false, item_of_turns, read_turns
-from shardtune.data.dialogue.formats.speakers import cast
+from shardtune.data.dialogue.formats.speakers import Speaker, cast
 from shardtune.data.dialogue.formats.spellings import CONTENT, REPLIES
-from shardtune.data.dialogue.items import Anchor, Dropped, Item, Turn
+from shardtune.data.dialogue.items import Anchor, Dropped, Item, Purpose, Turn
 
 ReplyTree = dict[Fields, list[Fields]]
 """Each message's replies. The root comes first."""
@@ -30,9 +30,9 @@ def nested_tree(root: Fields) -> ReplyTree:
     return tree
 
 
-def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, to_answer: bool) -> Iterator[Item | Dropped]:
-    """With `to_answer`, a question that has no reply is an item too."""
-    has_item, waiting = False, [[next(iter(tree))]]
+def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, purpose: Purpose) -> Iterator[Item | Dropped]:
+    """To be answered, a question that has no reply is an item too."""
+    has_item, waiting, to_answer = False, [[next(iter(tree))]], purpose == "answer"
     while waiting:
         path = waiting.pop()
         replies, anchor = tree[path[-1]], Anchor(path[-1].place, path[-1].path)
@@ -42,14 +42,36 @@ def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, to_answer: b
         if last.role != "assistant" and (replies or not to_answer):
             continue
         has_item = True
-        if path[-1].label("deleted").lower() in ("true", "1"):
+        if _is_deleted(path[-1]):
             yield "deleted"
-            continue
-        if is_labelled_false(path[-1]) and not to_answer:
+        elif is_labelled_false(path[-1]) and purpose == "sft":
             yield "labelled_false"
-            continue
-        item = item_of_turns(record, [*(turn._replace(trained=turn.role != "assistant") for turn in before), last])
-        unanswered = (Turn("user", reply.label(reply.find(*CONTENT))) for reply in replies if not tree[reply])
-        yield item._replace(basis=basis, anchor=anchor, tail=() if to_answer else tuple(unanswered))
+        else:
+            context = (turn._replace(weight=0.0) if turn.role == "assistant" else turn for turn in before)
+            item = item_of_turns(record, [*context, last])._replace(basis=basis, anchor=anchor)
+            unanswered = (Turn("user", reply.label(reply.find(*CONTENT))) for reply in replies if not tree[reply])
+            if purpose == "dpo":
+                yield from _pairs(item, path[-1], tree[path[-2]] if before else [], speakers[-1])
+            else:
+                yield item._replace(tail=() if to_answer else tuple(unanswered))
     if not has_item:
         yield item_of_turns(record, [*before, last])._replace(basis=basis)
+
+
+def _pairs(item: Item, reply: Fields, siblings: Sequence[Fields], speaker: Speaker) -> Iterator[Item | Dropped]:
+    """A reply is preferred to each of its siblings that ranks behind it. Rank 0 is the best."""
+    own, ranks = _rank(reply), {other: _rank(other) for other in siblings if not _is_deleted(other)}
+    yield from (item._replace(rival=read_turns([other], [speaker])[0]) for other, rank in ranks.items() if own < rank)
+    if not any(own < rank or own > rank for rank in ranks.values()):
+        yield "no_pair"
+
+
+def _rank(reply: Fields) -> float:
+    try:
+        return float(reply.label("rank") or "nan")
+    except ValueError as error:
+        raise reply.fault("rank", f"must be a number, but is {shown(reply.take('rank'))}") from error
+
+
+def _is_deleted(message: Fields) -> bool:
+    return message.label("deleted").lower() in ("true", "1")

@@ -39,6 +39,6 @@ COLUMNS = (
     *("messages", "conversations", "role", "from", "value", "weight", "reasoning", "tool_calls", "tools"),
     *("instruction", "input", "output", "response", "history", "prompt", "completion"),
     *("system", "task", "conversation_id", "timestamp", "user_hash"),
-    *("turn", "message_id", "parent_id", "replies", "chosen", "rejected", "label", "chat_template_kwargs"),
+    *("turn", "message_id", "parent_id", "replies", "chosen", "rejected", "label", "rank", "chat_template_kwargs"),
 )
 """What --columns can name."""

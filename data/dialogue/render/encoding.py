@@ -79,7 +79,7 @@ class PromptEncoder:
 
     def _tokenize(self, text: str) -> list[int]:
         if not self.tokenizer.is_fast:
-            return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         backend = self.tokenizer.backend_tokenizer  # the wrapper would also work out each token's place in the text
         backend.no_padding()
         backend.no_truncation()

@@ -72,19 +72,21 @@ class Renderer:
             yield rendered._replace(shared=shared, own=rendered.own[shared:].copy())
 
     def _whole_or_cut(self, sample: Item, prompt: Prompt, text: str, running: RunningEncoder) -> Rendered:
-        target = self.prompter.target(prompt, text, sample)
+        """Both sides of a pair leave room for the longer, so that they lose the same context."""
+        target, *rivals = (self.prompter.target(prompt, text, side) for side in sample.sides())
         text = self.prompter.with_prefix(prompt, text, sample.prefix)
         ids, cuts = running.encode(text), prompt.cuts
-        target_ids = self.encoder.encode(target.text) if len(target.text) <= self.most_chars else None
-        is_estimated = ids is None or target_ids is None
-        target_length = self._about(target.text) if target_ids is None else len(target_ids)
-        length = target_length + (self._about(text) if ids is None else len(ids))
-        if target_ids is None:
+        is_too_long = any(len(side.text) > self.most_chars for side in (target, *rivals))
+        is_estimated = ids is None or is_too_long
+        target_length = max(self._length(side.text) for side in (target, *rivals))
+        length = target_length + (self._length(text) if ids is None else len(ids))
+        if is_too_long:
             return Rendered(whole_length=length, is_estimated=True)
         if ids is None or length > self.max_length:
             ids, cuts = self.fitted(prompt, self.max_length - target_length, sample.prefix)
         if len(ids):
-            return Rendered(0, np.concatenate([ids, target_ids]), len(ids), cuts + target.cuts, length, is_estimated)
+            whole = np.concatenate([ids, self.encoder.encode(target.text)])
+            return Rendered(0, whole, len(ids), cuts + target.cuts, length, is_estimated)
         if prompt.instructions and (flat := _without_last_call(prompt)) != prompt:
             rendered = self._whole_or_cut(sample, flat, self.prompter.text(flat), running)
             cuts = tuple(dict.fromkeys(("max_length", *rendered.cuts)))
@@ -146,8 +148,10 @@ class Renderer:
         may_fit = len(text) <= _MOST_CHARS * self.max_length
         return self.encoder.encode(text) if may_fit else np.zeros(self.max_length + 1, np.int32)
 
-    def _about(self, text: str) -> int:
-        """The tokens of a text that is too long to tokenise, judged by its middle."""
+    def _length(self, text: str) -> int:
+        """In tokens. A text that is too long to tokenise is judged by its middle."""
+        if len(text) <= self.most_chars:
+            return len(self.encoder.encode(text))
         middle = text[len(text) // 2 :][:4096]
         return max(self.max_length + 1, len(self.encoder.encode(middle)) * len(text) // len(middle))
 

@@ -178,7 +178,8 @@ class ReplyWriter:
         always_prompts = last.endswith(self.cue)
         common = [] if always_prompts else list(self.tokens.finditer(last[: common_chars(last, between)]))
         text = between if self.next_turn_stops else last
-        stop = next((token for token in common if token[0] == eos), None) or (common or [self.tokens.search(text)])[-1]
+        stop = next((token for token in common if token[0] == eos), None)
+        stop = stop or (common[-1] if common else self.tokens.search(text))
         if stop:
             return text[: stop.end()], stop[0]
         if eos is None:

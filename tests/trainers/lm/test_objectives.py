@@ -20,9 +20,9 @@ def focal_objective(losses):
 
 
 def use_focal_objective():
-    from shardtune.trainers.lm.model import LanguageModel
+    from shardtune.trainers.tasks import language
 
-    LanguageModel.__init__.__defaults__ = (focal_objective,)
+    language.supervised = focal_objective
 
 
 def plain_focal_loss(model, sample):
