@@ -1,6 +1,7 @@
 """The manual's commands and code run, on tiny models and data under the names that it uses."""
 
 import importlib.util
+import json
 import re
 import runpy
 import shlex
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.support import tiny
+from tests.support.dialogues import person
 from tests.support.jobs import Job
 
 PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md")), *tiny.ROOT.glob("examples/*/README.md")]
@@ -53,6 +55,8 @@ def users_files(monkeypatch, tmp_path):
         shutil.copytree(tiny.ROOT / folder, folder)
     tiny.write_jsonl("chats.jsonl", tiny.chats(12))
     tiny.write_jsonl("test.jsonl", tiny.chats(3, seed=1))
+    tiny.write_jsonl("pairs.jsonl", [{"prompt": word, "chosen": "yes", "rejected": "no"} for word in tiny.WORDS])
+    Path("users.json").write_text(json.dumps([person(name, *tiny.chats(3, seed=len(name))) for name in ("Bo", "Ann")]))
     tiny.write_jsonl("corpus.jsonl", [{"text": " ".join(tiny.WORDS)}] * 40)
     rows = np.random.default_rng(0).normal(size=(40, 3))
     np.save("train_features.npy", rows)

@@ -1,8 +1,6 @@
 """Writes a model's folder, all of it or nothing, from weights in host memory."""
 
-import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -25,18 +23,8 @@ def write_model(
     with replacing(folder, as_folder=True) as draft:
         describe(draft)
         try:
-            with nullcontext() if settings.use_lora else _stating_no_dtype(draft / "config.json"):
-                TASKS[str(settings.task)].write_weights(settings, weights, draft)
+            TASKS[str(settings.task)].write_weights(settings, weights, draft)
         except SafetensorError as error:
             raise OSError(error) from error
         (listing := Listing(draft)).add(files_in(draft))
     return listing.checksums
-
-
-@contextmanager
-def _stating_no_dtype(config: Path) -> Iterator[None]:
-    """transformers makes a config's type the default of all threads while it builds a model, even an empty one."""
-    stated = config.read_bytes()
-    config.write_text(json.dumps(json.loads(stated) | {"dtype": None, "torch_dtype": None}))
-    yield
-    config.write_bytes(stated)

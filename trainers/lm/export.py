@@ -102,7 +102,9 @@ def write_weights(settings: LanguageModelSettings, weights: dict[str, Tensor], f
     stored, carried = StoredTensors(tensors={}), {}
     if (folder / _STORED).is_file():
         stored, carried = StoredTensors.read(folder / _STORED), load_file(folder / _CARRIED)
-    lm = empty_model(load_config(str(folder), settings.trust_remote_code), settings.trust_remote_code)
+    config = load_config(str(folder), settings.trust_remote_code)
+    config.dtype = None  # or transformers would make it the default of all threads, while another one trains
+    lm = empty_model(config, settings.trust_remote_code)
     _write_as_stored(lm, weights, stored, carried, folder)
     for name in (_STORED, _CARRIED):
         (folder / name).unlink(missing_ok=True)
