@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -48,9 +49,10 @@ def with_reference(plan: Plan, engine: Engine, layout: Layout, run_folder: Path 
     wanted = _wanted(plan, task, trains=run_folder is not None)
     key = ranks.from_main(lambda: _key(engine.task.settings, getattr(engine.task, "base", ""), task, wanted))
     if (reference := ranks.from_main(lambda: _stored(plan.settings, key, run_folder))) is None:
-        size = plan.batching.examples_per_step
+        size, started = plan.batching.examples_per_step, time.perf_counter()
         with engine.inference(), progress("reference", " pairs", sum(map(len, wanted.values())), keep=True) as bar:
             reference = {name: _computed(task.splits[name], wanted[name], engine, layout, size, bar) for name in wanted}
+        log.info("The reference took %.2f s.", time.perf_counter() - started)
     found = reference
     ranks.from_main(lambda: _store(plan.settings, key, found, run_folder))
     return replace(plan, task=task.with_reference(reference))

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import CORPORA
-from benchmarks.peers.jobs import AGENT_TRACES, DIALOGUES, MAX_LENGTH
+from benchmarks.peers.jobs import AGENT_TRACES, DIALOGUES, MAX_LENGTH, PAIRS
 from benchmarks.peers.traces import SAMPLES_A_TRACE, agent_traces
+from examples.preference.make_pairs import make_pairs, read_conversations, write_pairs
 
 PERSONA_CHAT = CORPORA / "persona_chat"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,6 +47,9 @@ class Inputs:
         flags = {"model": self.model(job), "val_ratio": 0, "eval_generations": 0, "cache_dir": self.folder / "cache"}
         if job.data == "tokens":
             return flags | {"data": self.data(job)}
+        if job.data in PAIRS:
+            flags |= {"objective": "dpo", "data": self.folder / f"{job.size}-{job.data}.jsonl"}
+            return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
         file, extractor, template = DIALOGUES[job.data]
         flags |= {"extractor": extractor, "max_samples": job.size, "chat_template": stock_template(template)}
         if file == AGENT_TRACES:
@@ -64,6 +68,9 @@ class Inputs:
             sequences.append({"input_ids": ids, "labels": np.where(sample["loss_mask"], ids, IGNORED).tolist()})
         return per_conversation(sequences) if job.per_conversation else sequences
 
+    def pairs(self, job):
+        return [as_trl_pair(json.loads(line)) for line in self.data(job).read_text().splitlines()]
+
     def is_ready(self, job):
         return self.model(job).exists() and self.data(job).exists()
 
@@ -79,6 +86,9 @@ class Inputs:
             lines = [text for text in _texts(json.loads((self.corpus / "users.json").read_text())) if " " in text]
             traces = agent_traces(lines, -(-job.size // SAMPLES_A_TRACE))
             self.flags(job)["data"].write_text("".join(json.dumps(trace) + "\n" for trace in traces))
+        if job.data in PAIRS:
+            pairs = make_pairs(read_conversations(self.corpus / "users.json"), at_each_turn=job.data == "dpo_turns")
+            write_pairs(pairs[: job.size], self.flags(job)["data"])
         with _whole(self.data(job)) as path, path.open("wb") as file:
             if job.data == "tokens":  # one more, as the first token is no target
                 np.random.default_rng(0).integers(scale.gpt2["vocab_size"], size=job.size + 1, dtype="<u2").tofile(file)
@@ -89,6 +99,13 @@ class Inputs:
 
 def as_argv(flags):
     return [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+
+
+def as_trl_pair(preview):
+    """One of shardtune's own pairs, as DPOTrainer has it after tokenising."""
+    chosen, rejected, start = preview["input_ids"], preview["rejected_input_ids"], preview["loss_mask"].index(1)
+    sides = {"chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+    return {"prompt_ids": chosen[:start], **sides, "length": max(len(chosen), len(rejected))}
 
 
 def per_conversation(sequences):

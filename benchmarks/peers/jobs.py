@@ -14,9 +14,9 @@ class Job:
     """One timed run."""
 
     trainer: str
-    """shardtune, trl, one_by_one or nanogpt."""
+    """shardtune, trl, trl_dpo, one_by_one or nanogpt."""
     data: str
-    """A key of DIALOGUES, or tokens."""
+    """A key of DIALOGUES or PAIRS, or tokens."""
     size: int
     """The samples in an epoch at most, or the tokens."""
     total: int
@@ -39,7 +39,7 @@ class Job:
 
     @property
     def unit(self):
-        return "tokens" if self.data == "tokens" else "samples"
+        return "tokens" if self.data == "tokens" else "pairs" if self.data in PAIRS else "samples"
 
     def timed_epochs(self, steps_per_epoch):
         return -(-self.timed_steps // steps_per_epoch)
@@ -75,6 +75,7 @@ DIALOGUES = {
     "continuation": Dialogues("users.json", "continuation"),
     "short": Dialogues("users_short.json", "expanded"),
 }
+PAIRS = {"dpo_last": "DPO, one pair a conversation", "dpo_turns": "DPO, a pair at each turn"}
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Scale:
     token_batch_sizes: tuple[int, ...]
     trl: dict[str, dict[str, Any]]
     """Each side's likeliest setting comes first."""
+    trl_dpo: dict[str, dict[str, Any]]
     targets: dict[str, float]
     shardtune: dict[str, str] = field(default_factory=dict)
 
@@ -108,6 +110,10 @@ def _packed(rows, length, **more):
 
 def _by_length(rows, **more):
     return {"train_sampling_strategy": "group_by_length", "per_device_train_batch_size": rows, **more}
+
+
+def _precomputed(pairs, **more):
+    return _by_length(pairs, precompute_ref_log_probs=True, **more)
 
 
 def _flash(version, **model):
@@ -132,6 +138,7 @@ def _delta_rule(heads, size):
 _LIGER = {"use_liger_kernel": True}
 _FAMILIES = {"qwen3_5_text": "Qwen3.5", "gpt_oss": "gpt-oss", "lfm2": "LFM2"}
 _AGAINST_PADDED = {"qwen3_5": 3, "gpt_oss": 4, "lfm2": 4}
+_AGAINST_DPO = {"dpo_last": 1.7, "dpo_turns": 5}
 _QWEN3_5 = [*["linear_attention"] * 3, "full_attention"]
 _GPT_OSS = ["sliding_attention", "full_attention"]
 _LFM2 = ["conv", "conv", "full_attention"]
@@ -147,7 +154,8 @@ GPU = Scale(
         "lfm2": _shape(2048, 12_288, 32, 8, 65_536, _LFM2 * 5),
     },
     gpt2={"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257},
-    samples={"expanded": 4096, "history": 4096, "agent": 1536, "continuation": 997, "short": 3584},
+    samples={"expanded": 4096, "history": 4096, "agent": 1536, "continuation": 997, "short": 3584}
+    | {"dpo_last": 997, "dpo_turns": 4096},
     totals=(512, 64),
     tokens_a_step=524_288,
     warm_steps=6,
@@ -166,8 +174,18 @@ GPU = Scale(
         "packed 16 x 1024, SDPA, compiled": _packed(16, 1024, torch_compile=True),
         "16 of like length, SDPA, Liger": _by_length(16, **_LIGER),
     },
+    trl_dpo={
+        "8 of like length, reference first, SDPA, Liger": _precomputed(8, pad_to_multiple_of=32, **_LIGER),
+        "16 of like length, reference first, SDPA, Liger": _precomputed(16, **_LIGER),
+        "16 of like length, reference first, FlashAttention 3, Liger": _precomputed(
+            16, model_init_kwargs=_flash(3)["model_init_kwargs"], **_LIGER
+        ),
+        "16 of like length, reference first, SDPA, compiled": _precomputed(16, torch_compile=True),
+        "16 of like length, live reference, SDPA, Liger": _by_length(16, **_LIGER),
+    },
     targets={"expanded": 10, "history": 1.5, "agent": 10, "continuation": 1.5, "tokens": 1.1, "zero3": 0.95}
-    | _AGAINST_PADDED,
+    | _AGAINST_PADDED
+    | _AGAINST_DPO,
 )
 
 # An eighth of Qwen3-1.7B's width, and a vocabulary that keeps the head's share of the work at 18%. With the whole
@@ -183,7 +201,8 @@ CPU = Scale(
         "lfm2": _shape(256, 1536, 4, 1, 4096, _LFM2 * 2),
     },
     gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
-    samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192},
+    samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192}
+    | {"dpo_last": 32, "dpo_turns": 128},
     totals=(64,),
     tokens_a_step=4096,
     warm_steps=1,
@@ -197,8 +216,16 @@ CPU = Scale(
         "4 of like length, compiled": _by_length(4, torch_compile=True),
         "packed 2 x 1024": _packed(2, 1024),
     },
+    trl_dpo={
+        "2 of like length, reference first": _precomputed(2),
+        "1, reference first": _precomputed(1),
+        "4 of like length, reference first": _precomputed(4),
+        "2 of like length, live reference": _by_length(2),
+        "2 of like length, reference first, compiled": _precomputed(2, torch_compile=True),
+    },
     targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95}
-    | _AGAINST_PADDED,
+    | _AGAINST_PADDED
+    | _AGAINST_DPO,
     shardtune={"compile": "true"},
 )
 
@@ -218,6 +245,7 @@ def rows_of(scale):
         *rows,
         Row("tokens", f"GPT-2, {tokens.total:,} tokens", "the compiled loop", ours, plain, scale.targets.get("tokens")),
         Row("zero3", f"{headline.work}, ZeRO-3", "our own ZeRO-2", staged, headline.ours, scale.targets.get("zero3")),
+        *_preference_rows(scale),
         *_family_rows(scale, headline),
     ]
 
@@ -261,6 +289,17 @@ def _dialogue_rows(scale, total):
         if data == "expanded" and scale.name == "cpu":
             plain = [replace(alone, trainer="one_by_one", label="eager")]
             yield Row("plain", work, "plain PyTorch, each sample alone", ours, plain)
+
+
+def _preference_rows(scale):
+    total = scale.totals[0]
+    for data, pairs in PAIRS.items():
+        job = Job("trl_dpo", data, scale.samples[data], total, scale.precision, scale.warm_steps, scale.timed_steps)
+        steps = min(scale.timed_steps_if_shared, 3 * -(-job.size // total))
+        ours = _shardtune(replace(job, timed_steps=steps), scale.dialogue_batch_sizes, scale)
+        tuned = [replace(job, label=label, settings=settings) for label, settings in scale.trl_dpo.items()]
+        work = f"{pairs}, {min(total, job.size)} pairs"
+        yield Row(data, work, "TRL's DPOTrainer", ours, tuned, scale.targets.get(data), in_no_more_memory=True)
 
 
 def _family_rows(scale, headline):

@@ -18,6 +18,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.peers.inputs import as_argv
+from benchmarks.peers.jobs import PAIRS
 
 ROOT = Path(__file__).parents[2]
 SETTLED_AFTER_STEP = 5
@@ -33,6 +34,7 @@ _TORCHRUN = [
 _MODULES = {
     "shardtune": "shardtune.launch.train",
     "trl": "benchmarks.peers.trl_sft",
+    "trl_dpo": "benchmarks.peers.trl_dpo",
     "one_by_one": "benchmarks.peers.one_by_one",
     "nanogpt": "benchmarks.peers.nanogpt",
 }
@@ -47,12 +49,14 @@ _LIMIT_SECONDS = 1800
 class Result:
     failure: str = ""
     speed: float = 0.0
-    """Samples or tokens a second, after warm-up."""
+    """Samples or tokens a second, after warm-up. Pairs are of a run of one epoch, with its reference."""
     per_step: float = 0.0
     first_step_seconds: float = 0.0
     """From the command to the end of the first step."""
     warm_up_seconds: float = 0.0
     """From the command to the first timed step, less what as many timed steps take."""
+    reference_seconds: float = 0.0
+    """DPO's pass before step 1, if there is one. It is no part of the warm-up."""
     peak_gib: float = 0.0
     data_wait: float = 0.0
     """As a share of the timed steps. Only shardtune reports it."""
@@ -82,18 +86,20 @@ class Trace:
     metrics: list[dict[str, float]]
     host_gib: float
     late_log: str = ""
+    reference_seconds: float = 0.0
 
-    def result(self, warm_steps, work):
-        """`work` is the samples or tokens of all steps after the warm-up."""
+    def result(self, warm_steps, work, epochs=1):
+        """`work` is the samples or tokens of all steps after the warm-up. Each epoch pays for a reference."""
         if not work:
             return Result(first_step_seconds=self.arrivals[0])
         timed = self.metrics[warm_steps:]
         seconds = self.arrivals[-1] - self.arrivals[warm_steps - 1]
         return Result(
-            speed=work / seconds,
+            speed=work / (seconds + epochs * self.reference_seconds),
             per_step=work / len(timed),
             first_step_seconds=self.arrivals[0],
-            warm_up_seconds=self.arrivals[warm_steps - 1] - warm_steps * seconds / len(timed),
+            warm_up_seconds=self.arrivals[warm_steps - 1] - warm_steps * seconds / len(timed) - self.reference_seconds,
+            reference_seconds=self.reference_seconds,
             peak_gib=max(line["memory/device_gib"] for line in self.metrics) or self.host_gib,
             data_wait=sum(line.get("train/data_wait_seconds", 0) for line in timed) / seconds,
             mfu=fmean(line.get("train/mfu", 0) for line in timed),
@@ -111,7 +117,7 @@ def measure(job, inputs, log, turn=None, deadline=math.inf):
     With a `turn`, which is a lock, the job imports its libraries at once and goes on when it has the lock.
     """
     count = inputs.count(job)
-    launcher = _TORCHRUN if job.trainer in ("shardtune", "trl") else [sys.executable]
+    launcher = _TORCHRUN if job.trainer in ("shardtune", "trl", "trl_dpo") else [sys.executable]
     command = [*launcher, "-m", *["benchmarks.peers.waiting"] * bool(turn), _MODULES[job.trainer]]
     with tempfile.TemporaryDirectory(dir=inputs.folder) as scratch:
         folder = Path(scratch)
@@ -121,6 +127,8 @@ def measure(job, inputs, log, turn=None, deadline=math.inf):
             epochs = job.timed_epochs(steps_per_epoch)
             flags = inputs.flags(job) | job.settings | {"total_batch_size": job.total, "precision": job.precision}
             flags |= {"max_steps": max(1, warm_steps + epochs * steps_per_epoch), "output_dir": folder}
+            if job.data in PAIRS:  # so that the reference is computed
+                flags["cache_dir"] = folder / "cache"
             command += ["--verbose", *as_argv(flags | {"save_checkpoints": "false", "eval_interval": 0})]
         else:
             command += [json.dumps(asdict(job)), inputs.folder, folder]
@@ -130,7 +138,7 @@ def measure(job, inputs, log, turn=None, deadline=math.inf):
             return Result(failure=str(failure))
         if job.trainer != "shardtune":
             warm_steps, epochs = job.warm_steps, json.loads((folder / "timed.json").read_text())["epochs"]
-    return trace.result(warm_steps, epochs * count)
+    return trace.result(warm_steps, epochs * count, epochs)
 
 
 def follow(command, folder, log, turn=None, deadline=math.inf):
@@ -160,7 +168,8 @@ def follow(command, folder, log, turn=None, deadline=math.inf):
         raise RunFailed(cause_of_failure(printed.decode(errors="replace"), os.waitstatus_to_exitcode(status)))
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     late_log = "" if settled_at is None else printed[settled_at:].decode(errors="replace")
-    return Trace(arrivals, lines, usage.ru_maxrss / 2**20, late_log)
+    reference_seconds = sum(map(float, re.findall(rb"The reference took ([\d.]+) s", printed)))
+    return Trace(arrivals, lines, usage.ru_maxrss / 2**20, late_log, reference_seconds)
 
 
 def cause_of_failure(printed, status):

@@ -10,6 +10,7 @@ import sys
 _SLOW_TO_IMPORT = {
     "shardtune.launch.train": ["shardtune.trainers.run", "torch._inductor.compile_fx"],
     "benchmarks.peers.trl_sft": ["deepspeed", "trl.trainer.sft_trainer"],
+    "benchmarks.peers.trl_dpo": ["deepspeed", "trl.trainer.dpo_trainer"],
 }
 
 if __name__ == "__main__":

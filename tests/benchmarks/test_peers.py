@@ -141,3 +141,11 @@ def test_a_masked_conversation_labels_each_reply_once(think):
 def test_a_run_that_fails_gives_its_cause(tmp_path):
     with pytest.raises(RunFailed, match="ModuleNotFoundError: No module named 'no_such_kernel'"):
         follow([sys.executable, "-c", "import no_such_kernel"], tmp_path, tmp_path / "log")
+
+
+@pytest.mark.multiprocess
+def test_each_timed_epoch_pays_for_the_reference(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"memory/device_gib": 1}\n' * 3)
+    trace = follow([sys.executable, "-c", "print('The reference took 1.50 s.')"], tmp_path, tmp_path / "log")
+    result = replace(trace, arrivals=[30, 33.5, 37]).result(warm_steps=1, work=200, epochs=2)
+    assert (result.speed, result.warm_up_seconds) == (20, 25)
