@@ -17,8 +17,6 @@ from shardtune.configs.errors import RunError
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FEW_TASKS = 3
-"""So many are done here, and a small job forks nothing."""
 _work: Callable[[Any], Any]
 
 
@@ -26,7 +24,8 @@ def map_forked(work: Callable[[T], R], tasks: Iterable[T], processes: int) -> It
     """Each task with its result, in order. The workers are forks, so `work` may use all that this process holds."""
     tasks = iter(tasks)
     is_alone = processes < 2 or multiprocessing.current_process().daemon
-    yield from ((task, work(task)) for task in islice(tasks, None if is_alone else _FEW_TASKS))
+    # The first is done here, so that a small job forks nothing and the workers inherit what `work` has cached.
+    yield from ((task, work(task)) for task in islice(tasks, None if is_alone else 1))
     if not (first := list(islice(tasks, 1))):
         return
     under_way: deque[tuple[T, Future[R]]] = deque()

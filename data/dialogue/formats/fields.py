@@ -61,9 +61,9 @@ class Fields:
 
     def find(self, *names: str) -> str | None:
         """The one of these spellings that the record uses. What --columns says of the first one holds."""
-        if self.is_renamed(names[0]):
+        if self.renames and self.is_renamed(names[0]):
             return names[0]
-        if self.column(names[0]) == NO_FIELD:
+        if self.renames and self.column(names[0]) == NO_FIELD:
             return None
         return self.filled(*names) or next((name for name in names if name in self.values), None)
 

@@ -65,7 +65,10 @@ def item_of_turns(record: Fields, turns: Sequence[Turn]) -> Item:
 
 
 def _turn(message: Fields, speaker: Speaker) -> Turn:
-    role = speaker.role
+    role, has_text = speaker.role, isinstance(message.values.get("content"), str)
+    # Nearly all messages are such, so it is worth being quick.
+    if len(message.values) == 2 and "role" in message and role_of(speaker.name) == speaker.name and has_text:
+        return Turn(role, message.text("content"))
     reasoning = message.text(message.filled("reasoning_content", "reasoning", "thinking"))
     if role == "assistant" and spelling_of(speaker.name) in CALL_ROLES:
         text, thought, calls = read_written_calls(message, message.require(*CONTENT))
