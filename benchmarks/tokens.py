@@ -114,19 +114,19 @@ def loader(folder, scale, turns=5):
             for shift in (0, 1):
                 np.stack([data[start + shift : start + shift + LENGTH].astype(np.int64) for start in starts])
 
-    def first_epoch(shards, seed):
-        """Nothing is open or verified yet."""
-        windows = Windows(Stream.of(shards), LENGTH, VOCAB_SIZE, seed)
-        for start in range(0, len(windows), WINDOWS_A_STEP):
-            windows.rank_batches(1, range(len(windows))[start : start + WINDOWS_A_STEP], Layout(BATCH_SIZE))
+    def first_epoch(shards, seed, ranks):
+        """Of the first rank. Nothing is open or verified yet."""
+        windows, step = Windows(Stream.of(shards), LENGTH, VOCAB_SIZE, seed), WINDOWS_A_STEP * ranks
+        for start in range(0, len(windows), step):
+            windows.rank_batches(1, range(len(windows))[start : start + step], Layout(BATCH_SIZE, 0, ranks))
 
     [seconds] = median_seconds([as_nanogpt], turns)
     rows = [["nanoGPT's `get_batch`, 1 file", f"{len(ids) / 10 / seconds / 1e6:.0f}", "", ""]]
     for shards in (1, 100, 10_000):
         sets = write_set(folder / str(shards), ids, shards)
-        for order, seed in (("shuffled", 0), ("in sequence", None)):
-            checked, bare = median_seconds([partial(first_epoch, each, seed) for each in sets], turns)
-            rates = [f"{len(ids) / each / 1e6:.0f}" for each in (checked, bare)]
+        for order, seed, ranks in (("shuffled", 0, 1), ("in sequence", None, 1), ("shuffled, one rank of 8", 0, 8)):
+            checked, bare = median_seconds([partial(first_epoch, each, seed, ranks) for each in sets], turns)
+            rates = [f"{len(ids) / ranks / each / 1e6:.0f}" for each in (checked, bare)]
             rows.append([f"shards: {shards:,}, {order}", *rates, f"{checked / bare - 1:.0%}"])
     print_table([f"an epoch of {len(ids):,} warm tokens", "M tokens/s", "without checksums", "their cost"], rows)
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -85,13 +86,12 @@ class ChecksumFile:
 
     def places(self, sizes: Iterable[int]) -> list[int]:
         """Where the checksums of each shard begin, given the bytes of values in all of them."""
-        return np.cumsum([0, *(1 + math.ceil(size / self.facts.block_bytes) for size in sizes)])[:-1].tolist()
+        return [0, *accumulate(1 + math.ceil(size / self.facts.block_bytes) for size in sizes)][:-1]
 
     def guard(self, shards: Sequence[StoredArray], places: Sequence[int]) -> list[StoredArray]:
         """The shards with their checksums. Their headers are verified now."""
-        for shard, expected in zip(
-            shards, self.numbers().take(np.array(places, np.int64), mode="clip").tolist(), strict=True
-        ):
+        headers = self.numbers().take(np.array(places, np.int64), mode="clip")  # a damaged shape misplaces later ones
+        for shard, expected in zip(shards, headers.tolist(), strict=True):
             if checksum_number(shard.read_bytes(0, shard.offset)) != expected:
                 raise self.damage(shard, "its header does")
         return [

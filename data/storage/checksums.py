@@ -16,7 +16,7 @@ crc32 = isal_zlib.crc32
 
 def file_checksum(path: Path) -> str:
     with path.open("rb", buffering=0) as file:
-        return hashlib.file_digest(file, Checksum).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, Checksum).hexdigest()
 
 
 def file_crc32(path: Path, offset: int = 0, before: int = 0) -> int:

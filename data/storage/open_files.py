@@ -13,8 +13,11 @@ from numpy.typing import NDArray
 
 from shardtune.data.storage.stored_array import StoredArray
 
-MOST_OPEN = min(os.sysconf("SC_OPEN_MAX") // 4, 65_536)
-"""The files that one reader may hold, open or mapped. Some systems give a process only 1,024."""
+OPEN_LIMIT = os.sysconf("SC_OPEN_MAX")
+"""The files that this process may hold, open or mapped. Some systems allow only 1,024."""
+
+_MOST_KEPT = max(OPEN_LIMIT // 8, OPEN_LIMIT - 8192)
+_kept_by_all: set[int] = set()
 
 
 class OpenFiles:
@@ -49,7 +52,7 @@ class OpenFiles:
             raise self._parts[index].lost(error.strerror) from error
         finally:
             _close(passing)
-        for index, _, start, stop in pieces.tolist() if self._is_mixed else ():
+        for index, _, start, stop in pieces.tolist() if self._is_mixed else ():  # each was read in its part's own type
             values[start:stop] = np.frombuffer(values[start:stop].data, self._parts[index].dtype, stop - start).copy()
 
     def reader(self, index: int) -> Callable[[slice], bytes]:
@@ -62,11 +65,14 @@ class OpenFiles:
         if passing:
             os.close(passing.popitem()[1])
         descriptor = os.open(self._names[index], os.O_RDONLY)
-        if len(self._kept) >= MOST_OPEN or self._kept.setdefault(index, descriptor) != descriptor:
+        if len(_kept_by_all) < _MOST_KEPT and self._kept.setdefault(index, descriptor) == descriptor:
+            _kept_by_all.add(descriptor)
+        else:
             passing[index] = descriptor
         return descriptor
 
 
 def _close(descriptors: dict[int, int]) -> None:
     for descriptor in descriptors.values():
+        _kept_by_all.discard(descriptor)
         os.close(descriptor)

@@ -1,6 +1,8 @@
 """Verifies each block of some shards once, when a row in it is first read."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,16 +47,16 @@ class Verifier:
 
     def _verify_blocks(self, blocks: Numbers, reader_of: ReaderOf) -> None:
         indices = self._first_blocks.searchsorted(blocks, "right") - 1
-        plan = np.stack([indices, self._first_blocks[indices], self._first_blocks[indices + 1], blocks], 1)
-        current, file = -1, None
-        for index, first, end, block in plan.tolist():
-            if index != current:
-                current, part, read = index, self._checked[index], reader_of(index)
-                if part.checksums is not file:
-                    file, expected = part.checksums, part.checksums.numbers()
-            own, size = block - first, part.block_bytes
-            if checksum_number(read(slice(own * size, own * size + size))) != expected.item(part.first_checksum + own):
-                raise part.damage(own)
-            self._is_due[block] = False
+        file = None
+        for index, group in groupby(zip(indices.tolist(), blocks.tolist(), strict=True), itemgetter(0)):
+            part, read = self._checked[index], reader_of(index)
+            if part.checksums is not file:
+                file, expected = part.checksums, part.checksums.numbers()
+            size, first, end = part.block_bytes, self._first_blocks.item(index), self._first_blocks.item(index + 1)
+            for _, block in group:
+                start = (own := block - first) * size
+                if checksum_number(read(slice(start, start + size))) != expected.item(part.first_checksum + own):
+                    raise part.damage(own)
+                self._is_due[block] = False
             if self._is_due.find(True, first, end) < 0:
                 self.unverified.discard(index)

@@ -6,13 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from shardtune.data.storage.open_files import MOST_OPEN, OpenFiles
+from shardtune.data.storage.open_files import OPEN_LIMIT, OpenFiles
 from shardtune.data.storage.rows import Array, Rows
 from shardtune.data.storage.stored_array import StoredArray
 from shardtune.data.storage.verifier import Numbers
 
-_MAPPED_AT_ONCE = min(MOST_OPEN, 256)
-"""With more shards, most windows of a shuffled step lie in one of their own, and reading them is quicker."""
+_MAPPED_AT_ONCE = min(OPEN_LIMIT // 8, 256)
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Stream:
     start: int
     stop: int
     files: OpenFiles | None
-    """Reads the shards, if they are too many to map."""
+    """Reads scattered windows, if there are more shards than stay mapped."""
 
     @classmethod
     def of(cls, shards: Sequence[StoredArray]) -> Self:
@@ -54,16 +53,17 @@ class Stream:
         # Copying a window at a time is several times faster than indexing each token.
         rows, counts = np.zeros((len(places), length), self.tokens.dtype), np.minimum(length, self.stop - places)
         pieces = _pieces(self.tokens.starts if held is None else np.array([0, len(held)]), places, counts, length)
-        flat, current = rows.reshape(-1), -1
-        if self.files and held is None:
-            self.files.read_into(flat, pieces)
+        is_scattered = held is None and np.count_nonzero(np.diff(pieces[:, 0])) + 1 > len(rows) / 4
+        files, flat, current = self.files if is_scattered else None, rows.reshape(-1), -1
+        if files:
+            files.read_into(flat, pieces)
         else:
             for index, offset, start, stop in pieces.tolist():
                 if index != current:
                     current, ids = index, self.tokens.part(index) if held is None else held
                 flat[start:stop] = ids[offset : offset + stop - start]
         if held is None:  # after the copy, which has waited for the disk without keeping other threads from running
-            self.tokens.verify(places, places + counts - 1, self.files)
+            self.tokens.verify(places, places + counts - 1, files)
         return rows
 
 
