@@ -1,12 +1,13 @@
 """`generate`'s decoding against transformers' `generate` in a loop and in padded batches.
 
-python -m benchmarks.generation [--items 24]
+python -m benchmarks.generation [--items 8]
 
 Each side draws five replies (temperature 1, top-p 0.9, top-k 50) after the same prompts of persona_chat.
 """
 
 import argparse
 import json
+import os
 import time
 from pathlib import Path
 from statistics import median
@@ -54,7 +55,7 @@ def main(items, new_tokens, repeats):
             lm.generate(**batch.to(lm.device), num_return_sequences=replies, **options)
 
     sides = {"shardtune": ours, "a loop over items and replies": lambda: padded(1, replies=1)}
-    sides |= {f"padded batches of {size} items, by length": lambda size=size: padded(size) for size in (2, 4, 12)}
+    sides |= {f"padded batches of {size} items, by length": lambda size=size: padded(size) for size in (4, 8)}
     seconds = {name: [] for name in sides}
     for _ in range(repeats):
         for name, side in sides.items():
@@ -70,7 +71,8 @@ def main(items, new_tokens, repeats):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--items", type=int, default=12)
+    parser.add_argument("--items", type=int, default=8)
     parser.add_argument("--new_tokens", type=int, default=24)
     parser.add_argument("--repeats", type=int, default=3)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as every command does; it helps all sides
     main(**vars(parser.parse_args()))

@@ -7,7 +7,9 @@ outside any collective.
 import glob
 import json
 import logging
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,9 @@ from shardtune.data.hub.commits import Commits
 from shardtune.data.hub.data_set import DataSet, at_commit, opening
 from shardtune.data.io.files import expand
 from shardtune.data.io.progress import progress
+from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.cache import cached, content_digest
+from shardtune.data.storage.checksums import Checksum
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +55,28 @@ def local_data(settings: DataSettings, cache_dir: Path, commits: Commits) -> tup
             data, settings.val_subset or subset, [settings.val_split] if settings.val_split else splits, cache_dir
         )
 
-    train = [file for source in settings.data for file in files(source, validates=False)]
-    return train, [file for source in val_data for file in files(source, validates=True)]
+    def entries(source: Path, validates: bool) -> list[Path]:
+        """Under --data_weights an entry must stay one, and keep its name."""
+        found, data = files(source, validates), HubData.named_by(source)
+        return (
+            [_as_folder(found, Path(data.name).name, cache_dir)]
+            if settings.data_weights and data and not data.path
+            else found
+        )
+
+    train = [entry for source in settings.data for entry in entries(source, validates=False)]
+    return train, [entry for source in val_data for entry in entries(source, validates=True)]
+
+
+def _as_folder(files: Sequence[Path], name: str, cache_dir: Path) -> Path:
+    """A folder of links to the files."""
+    folder = cache_dir / ".links" / Checksum(os.fsencode("\n".join(map(str, files)))).hexdigest() / name
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for number, file in enumerate(files):
+            with suppress(FileExistsError):
+                (folder / f"{number}{''.join(file.suffixes)}").symlink_to(file)
+    return folder
 
 
 def download_path(data: HubData) -> Path:

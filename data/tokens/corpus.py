@@ -85,6 +85,21 @@ def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: Get
     return TokenCorpus(train, val, rule, sources, fingerprint, versions)
 
 
+def open_sources(
+    settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer
+) -> tuple[list[TokenCorpus], list[Stream | None]]:
+    """A corpus for each source, and the streams that each have a val/loss. Without --data_weights there is one."""
+
+    def of_entries(data: list[Path], val_data: list[Path]) -> TokenCorpus:
+        return open_corpus(settings.model_copy(update={"data": data, "val_data": val_data}), vocab_size, get_tokenizer)
+
+    sources = [[entry] for entry in settings.data] if settings.data_weights else [settings.data]
+    corpora = [of_entries(entries, settings.val_data) for entries in sources]
+    if settings.data_weights and settings.val_data:
+        return corpora, [of_entries(sources[0], [entry]).val for entry in settings.val_data]
+    return corpora, [corpus.val for corpus in corpora]
+
+
 def _streams(settings: TokenDataSettings, sources: list[TokenSource]) -> tuple[Stream, Stream | None, str]:
     train, val, rule = _split(settings, *sources)
     if not settings.max_samples:

@@ -40,29 +40,24 @@ class Windows:
 
     def window(self, number: int) -> list[int]:
         starts = self._starts(np.array([number]))
-        return list(map(int, self._read(starts)[0, : int(len(self.stream) - starts[0])].tolist()))
+        return list(map(int, self.read(starts)[0, : int(len(self.stream) - starts[0])].tolist()))
 
     def rank_batches(self, epoch: int, positions: range, layout: Layout) -> RankBatches:
+        starts, targets = self.at(epoch, positions)
+        return batches_of(self.read(starts[layout.rank :: layout.world_size]), targets, layout)
+
+    def at(self, epoch: int, positions: range) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Where those windows start, and how many targets each has."""
         numbers = np.arange(positions.start, positions.stop, dtype=np.int64)
         if self.seed is not None:  # order within a step means nothing to the update, and much to the disk
             numbers = np.sort(shuffled(numbers, len(self), self.seed, epoch))
         starts = self._starts(numbers)
-        targets = np.minimum(self.length, len(self.stream) - 1 - starts)
-        own, most_rows = slice(layout.rank, None, layout.world_size), -(-len(starts) // layout.world_size)
-        (ids, labels), mine = _inputs_and_labels(self._read(starts[own])), targets[own]
-        cuts = (slice(first, first + layout.batch_size) for first in range(0, most_rows, layout.batch_size))
-        return RankBatches(
-            micro_batches=[_batch(ids[cut], labels[cut], int(mine[cut].sum())) for cut in cuts],
-            supervised=int(targets.sum()),
-            samples=len(starts),
-            tokens=int(targets.sum()),
-            attended=int((targets * (targets + 1) // 2).sum()),
-        )
+        return starts, np.minimum(self.length, len(self.stream) - 1 - starts)
 
     def _starts(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
         return (numbers * self.available // len(self) if len(self) < self.available else numbers) * self.length
 
-    def _read(self, starts: NDArray[np.int64]) -> Array:
+    def read(self, starts: NDArray[np.int64]) -> Array:
         rows = self.stream.rows(starts, self.length + 1)
         # Large shards are only sampled at the start. On a GPU, a foreign id ends in an assertion that names nothing.
         if len(rows) and (rows.min() < 0 or rows.max() >= self.vocab_size):
@@ -70,6 +65,21 @@ class Windows:
             row, column = np.argwhere((ids < 0) | (ids >= self.vocab_size))[0]
             raise foreign_id(self.stream.shard_at(starts[row] + column), ids[row, column], self.vocab_size)
         return rows
+
+
+def batches_of(
+    rows: Array, targets: NDArray[np.int64], layout: Layout, sources: NDArray[np.bool_] | None = None
+) -> RankBatches:
+    """`rows` are the rank's own of a step's windows, which go round the ranks. The rest is about all of them."""
+    own, most_rows = slice(layout.rank, None, layout.world_size), -(-len(targets) // layout.world_size)
+    ids, labels = _inputs_and_labels(rows)
+    batches = []
+    for cut in (slice(first, first + layout.batch_size) for first in range(0, most_rows, layout.batch_size)):
+        batches.append(_batch(ids[cut], labels[cut], targets[own][cut]))
+        if sources is not None:
+            batches[-1]["sources"] = sources[own][cut].repeat(targets[own][cut], axis=0)
+    total, attended = int(targets.sum()), int((targets * (targets + 1) // 2).sum())
+    return RankBatches(batches, supervised=total, samples=len(targets), tokens=total, attended=attended)
 
 
 def _inputs_and_labels(rows: Array) -> tuple[Array, Array]:
@@ -80,10 +90,11 @@ def _inputs_and_labels(rows: Array) -> tuple[Array, Array]:
     return ids, labels
 
 
-def _batch(ids: Array, labels: Array, targets: int) -> Batch:
-    """A short window can only be the last row, and causal attention keeps its padding from all that counts."""
-    if not targets:  # filler
+def _batch(ids: Array, labels: Array, targets: NDArray[np.int64]) -> Batch:
+    """Causal attention keeps a short window's padding from all that counts."""
+    if not len(targets):  # filler
         ids = labels = np.zeros((1, 2), np.int64)
-    labels = labels.reshape(-1)
-    batch = {"ids": ids, "labels": labels[:targets]}
-    return batch if targets == len(labels) else batch | {"loss_at": np.arange(targets)}
+    elif targets.min() == ids.shape[1]:
+        return {"ids": ids, "labels": labels.reshape(-1)}
+    loss_at = np.flatnonzero(np.arange(ids.shape[1]) < targets[:, None])
+    return {"ids": ids, "labels": labels.reshape(-1)[loss_at], "loss_at": loss_at}

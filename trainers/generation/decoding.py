@@ -13,8 +13,10 @@ from transformers import Cache
 
 from shardtune.configs.generate import SamplingSettings
 from shardtune.data.dialogue.samples import Ids
+from shardtune.trainers.generation.growing_cache import grow_in_place
 from shardtune.trainers.generation.sampling import draw, uniforms
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers and the kind of model
 _FINISHED_SHARE = 0.125
 """So many of a batch's rows are carried along finished, before the cache is copied without them."""
 
@@ -68,14 +70,16 @@ class Decoder:
         return replies
 
     def _prefill(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor, Cache | None]:
-        """A row for each prompt. Where some are equal, the cache holds all but their last tokens already."""
+        """A row for each prompt, and a cache of all but their last tokens, in which equal ones were computed once."""
         distinct = {prompt.tobytes(): prompt for prompt in prompts}
         ids = pad_sequence([torch.tensor(prompt).long() for prompt in distinct.values()], True, -1, "left")
         mask = (ids >= 0).long().to(self.lm.device)
         # Padding repeats a token of its own row, so that a penalty on repeats sees none that the prompt lacks.
         ids = ids.where(ids >= 0, ids[:, -1:]).to(self.lm.device)
-        is_shared = len(distinct) < len(prompts) and min(map(len, prompts)) > 1
-        cache = self._generate(ids[:, :-1], mask[:, :-1], None, max_new_tokens=1)[1] if is_shared else None
+        has_start = min(map(len, prompts)) > 1
+        cache = self._generate(ids[:, :-1], mask[:, :-1], None, max_new_tokens=1)[1] if has_start else None
+        if cache is not None:
+            grow_in_place(cache)
         numbers = {key: number for number, key in enumerate(distinct)}
         return _select(ids, mask, cache, torch.tensor([numbers[prompt.tobytes()] for prompt in prompts]))
 
@@ -83,7 +87,7 @@ class Decoder:
         """A finished row is padded with a stop token. A state of a model's own kind is computed anew in each call."""
         takes = inspect.signature(self.lm.forward).parameters
         if cache is not None:
-            options["cache_params" if "cache_params" in takes else "past_key_values"] = cache
+            options[next(filter(takes.__contains__, _CACHE_NAMES), "past_key_values")] = cache
         if "position_ids" in takes:  # a multimodal model would take them from its last call, which had other rows
             options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
         output = self.lm.generate(
@@ -100,7 +104,7 @@ class Decoder:
             synced_gpus=False,
             **options,
         )
-        return output.sequences, output.past_key_values if isinstance(output.past_key_values, Cache) else None
+        return output.sequences, next((each for each in output.values() if isinstance(each, Cache)), None)
 
 
 def _select(ids: Tensor, mask: Tensor, cache: Cache | None, rows: Tensor) -> tuple[Tensor, Tensor, Cache | None]:

@@ -1,8 +1,10 @@
 """The tokens task: learn every next token of a corpus, as in pre-training."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,17 +15,19 @@ from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.formats.advice import dialogue_likeness
 from shardtune.data.examples import Batch, Layout
 from shardtune.data.io.files import expand
+from shardtune.data.mixture import Mixture, source_names
 from shardtune.data.tokenizer import load_tokenizer, vocabulary_digest
-from shardtune.data.tokens.corpus import open_corpus
+from shardtune.data.tokens.corpus import open_sources
 from shardtune.data.tokens.documents import holds_plain_text
 from shardtune.data.tokens.manifest import is_manifest
+from shardtune.data.tokens.mixed import MixedWindows
 from shardtune.data.tokens.shards import is_shard
 from shardtune.data.tokens.windows import Windows
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.head_probe import choose_head
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.tasks.base import DataSummary
+from shardtune.trainers.tasks.base import DataSummary, Generation
 from shardtune.trainers.tasks.language import LanguageTask
 
 log = logging.getLogger(__name__)
@@ -38,23 +42,30 @@ class TokensTask(LanguageTask):
     unit = "tokens"
     varying_shapes = False
     host_work = "a step's tokens are too few to be worth GPU memory"
-    train: Windows
-    val: Windows | None
+    train: Windows | MixedWindows
+    val: Windows | MixedWindows | None
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self.corpus = open_corpus(settings, self.vocab_size, lambda: self.tokenizer)
+        self.corpora, val_streams = open_sources(settings, self.vocab_size, lambda: self.tokenizer)
+        self.manifests = {path: each for corpus in self.corpora for path, each in corpus.manifests.items()}
         self.has_tokenizer = self._find_tokenizer()
         if self.has_tokenizer:
             self._check_tokenizer()
 
-        shape = (settings.max_length, self.vocab_size)
-        self.train = Windows(self.corpus.train, *shape, seed=settings.seed if settings.shuffle else None)
+        shape, seed = (settings.max_length, self.vocab_size), settings.seed if settings.shuffle else None
         cap = _VAL_TOKENS if settings.eval_steps is None else settings.eval_steps * settings.total_batch_size
-        self.val = Windows(self.corpus.val, *shape, limit=cap // settings.max_length) if self.corpus.val else None
-        self.stored = list(dict.fromkeys(windows.stream.tokens for windows in (self.train, self.val) if windows))
-        self.fingerprint = self.corpus.fingerprint
-        self.data_versions = self.corpus.versions
+        limit = cap and max(cap // settings.max_length // len(val_streams), 1)
+        train = [Windows(corpus.train, *shape, seed=seed) for corpus in self.corpora]
+        val = [Windows(stream, *shape, limit=limit) if stream else None for stream in val_streams]
+        self.windows = {"train": train, "val": list(filter(None, val))}
+        self.train, self.val = train[0], val[0]
+        if settings.data_weights:
+            self.mixture = Mixture(source_names(settings.data), list(map(len, train)), settings.data_weights)
+            self.train, self.val = MixedWindows(train, self.mixture), MixedWindows(val) if any(val) else None
+        self.stored = list(dict.fromkeys(each.stream.tokens for each in chain(*self.windows.values())))
+        self.fingerprint = " ".join(corpus.fingerprint for corpus in self.corpora)
+        self.data_versions = {name: number for corpus in self.corpora for name, number in corpus.versions.items()}
 
     @classmethod
     def recognizes(cls, settings: TrainSettings) -> bool:
@@ -89,7 +100,7 @@ class TokensTask(LanguageTask):
         except UserError:
             if self.settings.tokenizer:
                 raise
-        for manifest in self.corpus.manifests.values():
+        for manifest in self.manifests.values():
             with suppress(UserError):
                 self.tokenizer = load_tokenizer(manifest.tokenizer)
                 return True
@@ -97,7 +108,7 @@ class TokensTask(LanguageTask):
         return False
 
     def _check_tokenizer(self) -> None:
-        for path, manifest in self.corpus.manifests.items():
+        for path, manifest in self.manifests.items():
             if vocabulary_digest(self.tokenizer, manifest.vocab_size) != manifest.vocab_sha256:
                 ours = self.tokenizer.name_or_path
                 mend = f", or add --tokenizer {manifest.tokenizer}" * self.settings.from_scratch
@@ -107,36 +118,46 @@ class TokensTask(LanguageTask):
                 )
 
     def summary(self, layout: Layout) -> DataSummary:
-        train, val, rule = self.corpus.train, self.corpus.val, self.corpus.rule
+        train, val = (sum(len(each.stream) for each in self.windows[split]) for split in ("train", "val"))
+        shards, rule = sum(len(corpus.train.shards) for corpus in self.corpora), self._val_rule()
         facts = {
-            "train_tokens": len(train),
-            "val_tokens": len(val or ()),
+            "train_tokens": train,
+            "val_tokens": val,
             "val_rule": rule,
-            "shards": len(train.shards),
-            "dropped": dict(self.corpus.dropped),
+            "shards": shards,
+            "dropped": dict(self._dropped()),
         }
         order = "shuffled" if self.settings.shuffle else "in sequence"
         lines = [
-            f"Data: {len(train):,} tokens in {len(train.shards):,} shard{'s' * (len(train.shards) > 1)} -> "
-            f"{len(self.train):,} windows of {self.train.length:,}, {order}",
-            f"Validation: {rule}",
+            f"Data: {train:,} tokens in {shards:,} shard{'s' * (shards > 1)} -> "
+            f"{len(self.train):,} windows of {self.settings.max_length:,}, {order}",
+            f"Validation: {rule}" + f", {val:,} tokens" * bool(val),
         ]
-        if val and self.val:
-            lines[-1] += f", {len(val):,} tokens"
-            if len(self.val) < self.val.available:
-                lines[-1] += f", of which the same {self.val.targets:,} are scored each time (--eval_steps)"
-            if len(val) > len(train):
-                lines.append("Hint: more is held out than is trained on. Prepare the data with a smaller --shard_size.")
-        if dropped := self.corpus.dropped:
-            lines.append(f"Dropped: {', '.join(f'{count:,} {_DROPPED[why]}' for why, count in dropped.items())}.")
-        if self.corpus.first_fault:
-            lines.append(f"The first bad record: {self.corpus.first_fault}")
-        return DataSummary(facts, lines)
+        if any(len(each) < each.available for each in self.windows["val"]):
+            scored = sum(each.targets for each in self.windows["val"])
+            lines[-1] += f", of which the same {scored:,} are scored each time (--eval_steps)"
+        if val > train:
+            lines.append("Hint: more is held out than is trained on. Prepare the data with a smaller --shard_size.")
+        return DataSummary(facts, [*lines, *self._losses()])
+
+    def _val_rule(self) -> str:
+        return "; ".join(dict.fromkeys(corpus.rule for corpus in self.corpora))
+
+    def _dropped(self) -> Counter[str]:
+        return sum((corpus.dropped for corpus in self.corpora), Counter())
+
+    def _losses(self) -> Iterator[str]:
+        if dropped := self._dropped():
+            yield f"Dropped: {', '.join(f'{count:,} {_DROPPED[why]}' for why, count in dropped.items())}."
+        if fault := next(filter(None, (corpus.first_fault for corpus in self.corpora)), None):
+            yield f"The first bad record: {fault}"
 
     def previews(self) -> Iterator[dict[str, Any]]:
-        for split, windows in (("train", self.train), ("val", self.val)):
-            for ids in map(windows.window, range(len(windows))) if windows else ():
-                yield self.preview(split, ids, prompt_length=1)
+        for line in self._losses():
+            log.info(line)
+        for split, sources in self.windows.items():
+            for windows in sources:
+                yield from (self.preview(split, windows.window(at), prompt_length=1) for at in range(len(windows)))
 
     def probe(self, model: LanguageModel, batch_size: int, ranks: Ranks) -> FastPaths:
         paths = choose_head(model, self.expected_paths, ranks)
@@ -148,13 +169,17 @@ class TokensTask(LanguageTask):
         own = self.train.rank_batches(1, range(windows), Layout(batch_size, ranks.rank, ranks.world_size)).micro_batches
         counts = set[int]().union(*ranks.gather({len(batch["ids"]) for batch in own if len(batch["labels"])}))
         for rows in sorted(counts, reverse=True):
-            yield {"ids": np.random.default_rng(0).integers(self.vocab_size, size=(rows, self.train.length))}
+            yield {"ids": np.random.default_rng(0).integers(self.vocab_size, size=(rows, self.settings.max_length))}
 
     def metrics(self, sums: Mapping[str, Tensor], supervised: float) -> dict[str, float]:
         return super().metrics(sums, supervised) | {"perplexity": (sums["loss"] / supervised).exp().item()}
 
-    def generate(self, model: LanguageModel, ranks: Ranks) -> list[tuple[str, str]]:
-        windows, wanted = self.val or self.train, self.settings.eval_generations * self.has_tokenizer
+    def generate(self, model: LanguageModel, ranks: Ranks) -> list[Generation]:
+        [windows, *_], wanted = (
+            self.windows["val"] or self.windows["train"],
+            self.settings.eval_generations * self.has_tokenizer,
+        )
         count, length = min(wanted, len(windows)), min(_PROMPT_TOKENS, windows.length // 2)
-        prompts = [windows.window(index * len(windows) // count)[:length] for index in range(count)]
-        return list(zip(map(self.decode, prompts), self.continue_texts(model, prompts, ranks), strict=True))
+        return self.continued(
+            model, [(windows.window(at * len(windows) // count), length) for at in range(count)], ranks
+        )

@@ -58,6 +58,7 @@ def prepare(shardtune, models):
     [
         ({"subset": "fr"}, {"a rock": "train"}),
         ({"subset": "en", "split": "train+test"}, {"the tide": "train", "a gull": "train"}),
+        ({"subset": "en", "split": "train+test", "data_weights": 1}, {"the tide": "train", "a gull": "train"}),
         ({"subset": "en", "val_split": "test"}, {"the tide": "train", "a gull": "val"}),
         ({"subset": "en", "val_data": "hf:sea/chats"}, {"the tide": "train", "a gull": "val"}),
         ({"subset": "en", "data_revision": "old"}, {"a ship": "train"}),

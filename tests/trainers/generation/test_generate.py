@@ -39,12 +39,16 @@ def in_ranks(ranks, setup=None, **flags):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "qwen3_5", "lfm2", "granite_hybrid"])
-def test_shared_prompts_padding_and_leaving_rows_change_no_reply(family, models):
+def test_shared_prompts_padding_and_leaving_rows_change_no_reply(family, models, monkeypatch):
     lm, rng = load_published(models(family)).eval(), torch.Generator().manual_seed(0)
     prompts = [torch.randint(5, 300, (size,), generator=rng).int().numpy() for size in (9, 4, 12, 7, 12, 5)]
     stops = [plain_reply(lm, prompts[number], at, [0])[-1] for number, at in ((0, 2), (2, 5))]
     requests = [Request(prompt, (), room) for prompt in prompts for room in (7, 9)]
-    replies = Decoder(lm, SamplingSettings(temperature=0), stops).replies(requests)
+    shapes = []
+    monkeypatch.setattr("shardtune.trainers.generation.growing_cache._SPARE_TOKENS", 2)
+    with lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
+        replies = Decoder(lm, SamplingSettings(temperature=0), stops).replies(requests)
+    assert shapes[0] == (6, 11) and {length for _, length in shapes[1:]} == {1} and shapes[-1][0] < 6
     assert replies == [plain_reply(lm, request.prompt, request.room, stops) for request in requests]
     assert len(set(map(len, replies))) > 2
 

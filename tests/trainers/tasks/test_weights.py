@@ -1,5 +1,6 @@
 """Weights on replies, and on the entries of --data."""
 
+import numpy as np
 import pytest
 
 from shardtune.launch import api
@@ -87,3 +88,25 @@ def test_each_source_has_a_validation_loss_of_its_own(models, two_sources):
         ]
         expected = mean_loss(model, [(ids[:length], ids[length:]) for ids, length in chosen])
         assert first[f"val/loss{name}"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.multiprocess
+def test_token_shards_are_mixed_as_a_plain_loop_would_mix_them(models):
+    """In sequence, so that the steps can be written down. Each source ends in a short window."""
+    rng, (model, _) = np.random.default_rng(0), load(models())
+    streams = {name: rng.integers(5, 300, size) for name, size in {"a": 62, "b": 21, "c": 30, "d": 12}.items()}
+    for name, ids in streams.items():
+        np.save(f"{name}.npy", ids.astype(np.uint16))
+    a, b, c, d = (
+        [(ids[at : at + 1].tolist(), ids[at + 1 : at + 9].tolist()) for at in range(0, len(ids) - 1, 8)]
+        for ids in streams.values()
+    )
+    flags = {"data": ["a.npy", "b.npy"], "val_data": ["c.npy", "d.npy"], "data_weights": [1, 3], "shuffle": False}
+    flags |= {"max_length": 8, "total_batch_size": 32, "batch_size": 1, "max_steps": 3, **OPTIMIZER}
+    finished = train(3, model=models(), **flags)
+    assert [finished.rows[0][f"val/loss{name}"] for name in ("/c.npy", "/d.npy", "")] == pytest.approx(
+        [mean_loss(model, windows) for windows in (c, d, c + d)], abs=1e-5
+    )
+    curve = train_plainly(model, [[a[0], *b], [a[1], *b], [a[2], *b[:2]]], reply_loss)
+    assert finished.column("train/loss") == pytest.approx(curve.losses, abs=1e-5)
+    assert finished.column("train/grad_norm") == pytest.approx(curve.grad_norms, rel=1e-5)
