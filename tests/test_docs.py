@@ -56,7 +56,9 @@ def users_files(monkeypatch, tmp_path):
     tiny.write_jsonl("chats.jsonl", tiny.chats(12))
     tiny.write_jsonl("test.jsonl", tiny.chats(3, seed=1))
     tiny.write_jsonl("pairs.jsonl", [{"prompt": word, "chosen": "yes", "rejected": "no"} for word in tiny.WORDS])
-    Path("users.json").write_text(json.dumps([person(name, *tiny.chats(3, seed=len(name))) for name in ("Bo", "Ann")]))
+    people = [person(name, *tiny.chats(3, seed=len(name))) for name in ("Bo", "Ann")]
+    for name in ("users.json", "users_short.json"):
+        Path(name).write_text(json.dumps(people))
     tiny.write_jsonl("corpus.jsonl", [{"text": " ".join(tiny.WORDS)}] * 40)
     rows = np.random.default_rng(0).normal(size=(40, 3))
     np.save("train_features.npy", rows)

@@ -42,7 +42,7 @@ def write_pairs(pairs: list[dict], path: Path) -> None:
 
 
 def _persona(person: dict) -> str:
-    return f"{person['task']['description']}\n{person['user']['personality']['unstructured']}"
+    return f"{person['task']['description']}\n{person['user'].get('personality', {}).get('unstructured', '')}"
 
 
 def _messages(item: dict) -> list[dict]:
