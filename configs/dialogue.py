@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,6 +14,7 @@ from shardtune.configs.errors import suggestion
 from shardtune.configs.files import parse_yaml
 
 PROMPT_STYLES = ("chat", "simple")
+_MOST_HISTORY = 1000
 
 
 class Ablation(BaseModel):
@@ -112,10 +114,21 @@ class PromptSettings(Settings):
             seed=(usual_seed if self.sample_seed is None else self.sample_seed) * (strategy == "random"),
         )
 
+    def history_notes(self) -> Iterator[str]:
+        """On settings for history that do less than they seem to."""
+        strategy, changed = self.history_strategy, self.model_dump(exclude_defaults=True)
+        if strategy not in (None, "none") and not self.ablation.use_history:
+            yield f"--history_strategy has no effect, as --ablation_config {self.ablation_config} shows no history."
+        for name, own in (("fixed_history_count", "fixed_count"), ("history_ratio", "fixed_ratio")):
+            if name in changed and strategy not in (own, "random"):
+                yield f"--{name} has no effect without --history_strategy {own} or random."
+        if strategy == "all_previous" and self.max_history < _MOST_HISTORY:
+            yield f"--history_strategy all_previous shows no more than --max_history {self.max_history}."
+
     @model_validator(mode="before")
     @classmethod
     def _let_a_strategy_decide(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return {"max_history": 1000} | values if values.get("history_strategy") else values
+        return {"max_history": _MOST_HISTORY} | values if values.get("history_strategy") else values
 
     @field_validator("columns", mode="before")
     @classmethod
@@ -181,7 +194,7 @@ class SampleSettings(PromptSettings):
     )
     one_sample_per_user: bool = Field(False, description="The same as --max_samples_per_user 1.")
     export_profiles: bool = Field(
-        True, description="With false, the model's folder holds no person's name, id, profile or history."
+        True, description="With false, the model's folder holds no person's name, id, profile, history or own system text."
     )
 
     @property

@@ -7,6 +7,7 @@ which must agree. What is still open after that follows from the device and from
 import hashlib
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -146,6 +147,8 @@ def _before_data(asked: TrainSettings, device: Device, earlier: TrainSettings | 
     expand(path for path in local if not path.is_dir())  # refuses what is not there
     if not asked.model:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
+    if isinstance(asked, EvalSettings | PreviewSettings) and Path(asked.model, "model").is_dir():  # a run's folder
+        asked = asked.with_values(model=str(Path(asked.model, "model")))
     settings = _at_hand(asked)
     if isinstance(settings, EvalSettings):
         settings = _for_scoring(settings)
@@ -196,7 +199,7 @@ def _for_scoring(asked: EvalSettings) -> TrainSettings:
 def _as_model_says(settings: TrainSettings) -> TrainSettings:
     if TASKS["features"].recognizes(settings) or not (path := model_file(settings.model, PROMPTING)):
         return settings
-    return as_trained(settings, Prompting.read(path))
+    return as_trained(settings, Prompting.of_model(path))
 
 
 def as_trained(settings: P, trained: Prompting) -> P:
@@ -210,6 +213,8 @@ def as_trained(settings: P, trained: Prompting) -> P:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(source)
         style = str(file)
+    if trained.withholds_target and not (trained.target_speaker or settings.target_speaker):
+        log.warning("The model was trained with a --target_speaker, which its folder withholds. Name them again.")
     rule = trained.history
     return settings.with_values(
         ablation_configs=settings.ablation_configs | {"trained": trained.ablation}

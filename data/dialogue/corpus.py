@@ -45,17 +45,18 @@ class DialogueCorpus:
         self.items = Spool[Item](files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
         self.timelines = Timelines() if settings.ablation.use_history else None
         grouping = Conversations(files.enter_context(TemporaryFile(dir=folder)))  # noqa: SIM115
-        self.reader = Reader(
-            read_renames(settings.columns),
-            settings.target_speaker or "",
-            self.counts,
-            self._skip_record,
-            folder,
-            purpose,
-        )
-        sources = self._read_sources(data, grouping, usual_time=-math.inf if purpose == "answer" else None)
+        renames, is_test = read_renames(settings.columns), purpose == "answer"
+
+        def reader(purpose: Purpose) -> Reader:
+            return Reader(renames, settings.target_speaker or "", self.counts, self._skip_record, folder, purpose)
+
+        self.reader = reader("history" if is_test else purpose)
+        sources = self._read_sources(data, grouping, usual_time=-math.inf if is_test else None)
         items_in_data = len(self.items)
-        sources += self._read_sources(val_data, grouping, usual_time=math.inf if purpose == "answer" else None)
+        if is_test:  # the account is of the test file
+            self.counts = Counts(first_fault=self.counts.first_fault)
+            self.reader = reader(purpose)
+        sources += self._read_sources(val_data, grouping, usual_time=math.inf if is_test else None)
         self.sources = np.asarray(sources)
         self.reader.check_settings()
 
@@ -135,7 +136,7 @@ class DialogueCorpus:
                 counts.target_turns += _target_turns(item)
                 counts.targets_by.update([item.basis] if item.basis in ("order", "alternation") else [])
                 counts.empty_prompts += _has_empty_prompt(item)
-                counts.truncated.update(["after_last_reply"] * bool(item.tail))
+                counts.truncated.update(["after_last_reply"] * (bool(item.tail) and self.reader.purpose != "answer"))
                 bar.update()
 
 

@@ -59,8 +59,7 @@ class Counts(BaseModel):
             yield "No sample has any history: no person has an earlier answer in another conversation."
         if settings.ablation.use_profile and not settings.ablation.use_context and not self.samples_with_profile:
             yield f"No sample has a profile, which --ablation_config {settings.ablation_config} relies on."
-        if settings.history_strategy not in (None, "none") and not settings.ablation.use_history:
-            yield f"--history_strategy has no effect, as --ablation_config {settings.ablation_config} shows no history."
+        yield from settings.history_notes()
         if self.dropped["over_max_samples_per_user"] and settings.sample_seed is None:
             yield "Hint: each person's first samples are kept, which have least history. --sample_seed draws them."
         if self.derivable_from_messages and not self.derived:

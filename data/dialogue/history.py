@@ -93,12 +93,9 @@ class History:
                 places = iter(earlier[permutation(len(earlier), rule.seed, len(earlier))])
         count = min(count, rule.most)
         answers = ((place, answer) for place in places if (answer := self.answer_of(int(self.items[place]))))
-        # A bare rating stays, since a history that never held the right one would give it away.
-        allowed = (
-            (place, answer)
-            for place, answer in islice(answers, count + _MOST_REPEATS)
-            if answer != own_answer or len(answer) <= _RATING_CHARS
-        )
+        # A history that never held the right rating or label would give it away.
+        hidden = own_answer if rule.strategy is None and len(own_answer) > _RATING_CHARS else None
+        allowed = ((place, answer) for place, answer in islice(answers, count + _MOST_REPEATS) if answer != hidden)
         return tuple(answer for _, answer in sorted(islice(allowed, count)))
 
     def _latest_first(self, start: int, stop: int, left_out: int) -> Iterator[int]:

@@ -6,8 +6,9 @@ Role = Literal["user", "assistant", "tool", "system"]
 Basis = Literal["roles", "name", "order", "alternation", "absent"]
 """What told a log's target: the speakers' roles, --target_speaker, who answers whom, or that no speakers are given.
 `absent` is for a target who was named and does not speak."""
-Purpose = Literal["sft", "dpo", "answer"]
-"""Records are read for their replies, for their pairs, or to be answered, when they may lack a reply."""
+Purpose = Literal["sft", "dpo", "answer", "history"]
+"""Records are read for their replies, for their pairs, to be answered, or as the past of those that are. For the last
+two they may lack a reply."""
 Dropped = Literal["labelled_false", "deleted", "no_pair", "sides_differ_in_prompt"]
 """Why a reply that was read gives no item."""
 

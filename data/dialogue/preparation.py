@@ -53,7 +53,7 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
     prompting, purpose = Prompting.of(settings, template.in_data), cast(Purpose, settings.objective or "sft")
     # Stored runs know their data by this key, so a new setting may join it only where it is not at its default.
     unkeyed = {
-        "target_speaker",
+        *("target_speaker", "withholds_target"),
         *["history"] * (not settings.history_strategy),
         *["special_tokens"] * (not template.in_data),
     }

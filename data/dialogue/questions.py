@@ -26,7 +26,7 @@ class Question(NamedTuple):
     ids: Ids
     anchor: Anchor
     reference: str
-    """The words of the item's own reply, if it has one."""
+    """The words of the item's own reply, if it has one that is not labelled false."""
     parser: ReplyParser
 
 
@@ -44,7 +44,7 @@ def read_questions(
                     prompt = renderer.prompter.prompt(item)
                     ids, cuts = renderer.fitted(prompt, room, item.prefix)
                     writer = renderer.prompter.writer(prompt, renderer.prompter.text(prompt))
-                    parser = parser_of(writer, bool(item.person.tools))
+                    parser = parser_of(writer, bool(item.person.tools), bool(item.prefix))
                 except TEMPLATE_FAULTS as error:
                     corpus.skip(UserError(f"{item.place}: the template refuses it: {first_line(error)}"))
                     continue
@@ -53,7 +53,9 @@ def read_questions(
                     continue
                 corpus.counts.truncated.update(cuts)
                 corpus.counts.samples_with_history += bool(item.person.history)
-                questions.append(Question(ids, item.anchor, with_thought_apart(item.reply).text.strip(), parser))
+                is_unwanted = item.unwanted and not item.reply.trained
+                reference = "" if is_unwanted else with_thought_apart(item.reply).text.strip()
+                questions.append(Question(ids, item.anchor, reference, parser))
                 bar.update()
     return questions, corpus.counts
 
@@ -62,29 +64,33 @@ def _items(corpus: DialogueCorpus) -> Iterator[Item]:
     """An item that is in the history's own data too has the history that it has there, and so no future."""
     history, twins = corpus.history("val"), defaultdict(list)
     for index in map(int, corpus.splits["train"]) if history else ():
-        twins[_situation(corpus.items[index])].append(index)
+        for mark in _marks(corpus.items[index]):
+            twins[mark].append(index)
     for index in map(int, corpus.splits["val"]):
         item = corpus.items[index]
         if history:
-            same = (twin for twin in twins.get(_situation(item), ()) if _is_same(item, corpus.items[twin]))
-            answers = history.before(next(same, index), item.answer, derived=False)
+            place, answered, asked = (twins.get(mark, []) for mark in _marks(item))
+            is_asked = item.context or item.prefix or item.timestamp
+            same = place or (answered if item.answer else asked if is_asked else [])
+            if len(same) == 1:  # a question that comes up again and again is not this very item
+                answers = history.before(same[0], corpus.items[same[0]].answer, derived=False)
+            else:
+                answers = history.before(index, "", derived=False)
             item = item._replace(person=item.person._replace(history=answers))
         yield _to_its_end(item)
 
 
-def _situation(item: Item) -> int:
-    return digest(repr((item.person.identity, item.context, item.prefix, item.conversation_id, item.timestamp)))
-
-
-def _is_same(item: Item, twin: Item) -> bool:
-    return item.answer == twin.answer if item.answer else bool(item.context or item.prefix or item.timestamp)
+def _marks(item: Item) -> list[int]:
+    """What may tell it in another file: its place, its question with its answer, and its question."""
+    question = (item.person.identity, item.context, item.prefix, item.conversation_id, item.timestamp)
+    return [digest(repr(mark)) for mark in (item.anchor, (question, item.answer), question)]
 
 
 def _to_its_end(item: Item) -> Item:
     """A conversation is answered at its end. A reply that stands there is the reference, trained or not."""
-    turns = [*item.context, *[item.reply] * (not item.reply.is_blank), *item.tail]
     if not item.from_messages:
         return item
+    turns = [*item.context, *[item.reply] * (not item.reply.is_blank), *item.tail]
     has_reference = bool(turns) and turns[-1].role == "assistant"
     reply = turns.pop() if has_reference else Turn("assistant", "")
     return item._replace(context=tuple(turns), reply=reply)

@@ -17,6 +17,8 @@ from shardtune.trainers.generation.growing_cache import grow_in_place
 from shardtune.trainers.generation.sampling import draw, uniforms
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the version of transformers and the kind of model
+_NOT_IN_BATCHES = dict.fromkeys(["min_length", "stop_strings", "prompt_lookup_num_tokens"])
+"""Of a model's generation config, what would count padding or fail."""
 _FINISHED_SHARE = 0.125
 """So many of a batch's rows are carried along finished, before the cache is copied without them."""
 
@@ -102,6 +104,7 @@ class Decoder:
             cache_implementation=None,
             return_dict_in_generate=True,
             synced_gpus=False,
+            **_NOT_IN_BATCHES,
             **options,
         )
         return output.sequences, next((each for each in output.values() if isinstance(each, Cache)), None)

@@ -117,5 +117,5 @@ def _conclude(exam: Exam, tokens: Replies, stop_ids: Sequence[int]) -> dict[str,
     scores = score_replies([[reply.words for reply in of_item] for of_item in replies], references)
     result = exam.facts() | {"replies": len(replies) * settings.num_samples, "cut": cut}
     result |= {"references": sum(map(bool, references)), "scores": scores}
-    keep_scores(settings, exam.model.folder.parent, result)
+    keep_scores(settings, exam.files, exam.model.folder.parent, result)
     return result

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 _KANA_OR_THAI, _HAN = "\u3040-\u30ff\u0e00-\u0e7f", "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _UNSPACED = re.compile(f"[{_KANA_OR_THAI}{_HAN}]")
+_SHARE_OF_A_SCRIPT = 0.1
 _NUMBER = re.compile(r"(?<![\w.])[-+]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?", re.ASCII)
 
 
@@ -48,7 +49,7 @@ def _error(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
 
 
 def _number(text: str) -> float:
-    found = _NUMBER.search(_plain(text).replace("\u2212", "-"))
+    found = _NUMBER.search(_plain(text))
     return float(found[0].replace(",", "")) if found else math.nan
 
 
@@ -58,8 +59,10 @@ def _distinct(texts: Sequence[list[str]], size: int) -> float:
 
 
 def _bleu_tokenizer(text: str) -> str:
-    """sacrebleu's for Chinese parts Han characters, and would leave runs of kana whole."""
-    return "char" if re.search(f"[{_KANA_OR_THAI}]", text) else "zh" if _UNSPACED.search(text) else "13a"
+    """By the scripts that much of the text is in. sacrebleu's for Chinese would leave runs of kana whole."""
+    much = _SHARE_OF_A_SCRIPT * sum(map(str.isalpha, text))
+    kana_or_thai, unspaced = len(re.findall(f"[{_KANA_OR_THAI}]", text)), len(_UNSPACED.findall(text))
+    return "char" if kana_or_thai > much else "zh" if unspaced > much else "13a"
 
 
 def _words(text: str) -> list[str]:
@@ -69,4 +72,4 @@ def _words(text: str) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).split())
+    return " ".join(unicodedata.normalize("NFKC", text).replace("\u2212", "-").split())

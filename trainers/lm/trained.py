@@ -29,7 +29,7 @@ class TrainedModel:
         self.tokenizer = load_tokenizer(adapter_folder.tokenizer_of(self.name), trust_remote_code)
         prompting = model_file(self.name, PROMPTING)
         self.folder = prompting.parent if prompting else folder
-        self.prompting = Prompting.read(prompting) if prompting else None
+        self.prompting = Prompting.of_model(prompting) if prompting else None
         self.positions: int = max(getattr(self.config.get_text_config(), "max_position_embeddings", 0) or 0, 0) or 2**31
 
     def load(self, local_rank: int = 0, local_size: int = 1) -> Any:

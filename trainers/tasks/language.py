@@ -156,14 +156,16 @@ class LanguageTask(Task):
         """
         if not samples:
             return []
-        prompts, most = [ids[:length] for ids, length in samples], self.settings.eval_generation_tokens
+        positions = max(getattr(model.text_config, "max_position_embeddings", 0) or 0, 0) or 2**31
+        most = min(self.settings.eval_generation_tokens, positions // 2)
+        prompts = [ids[:length][most - positions :] for ids, length in samples]
         ids = pad_sequence([torch.tensor(prompt) for prompt in prompts], True, -1, "left").to(ranks.device)
         with model.own_attention(), varying_shapes():
             output = cast(Any, model.lm).generate(
                 ids.clamp(min=0),
                 attention_mask=(ids >= 0).long(),
                 do_sample=False,
-                max_new_tokens=min(most, self.settings.max_length - ids.shape[1]),
+                max_new_tokens=most,
                 eos_token_id=self.stop_ids or None,
                 pad_token_id=next(iter(self.stop_ids), 0),
                 synced_gpus=ranks.world_size > 1,  # under ZeRO-3 a rank that has finished must go on gathering

@@ -1,6 +1,7 @@
 """Several runs side by side."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.tracking.pages import chart, points, read_lines, render_page
-from shardtune.trainers.tracking.scores import RunScores
+from shardtune.trainers.tracking.scores import Scored, current_scores
 
 _OF_EACH_RUN = ("output_dir", "wandb_run_name")
 _SPEEDS = {"samples a second": "train/samples_per_second", "tokens a second": "train/tokens_per_second"}
@@ -26,7 +27,7 @@ class ComparedRun:
     name: str
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
-    scores: dict[str, dict[str, float]]
+    scores: dict[str, Scored]
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
@@ -34,9 +35,9 @@ class ComparedRun:
             raise UserError(f"{folder} holds no run: it has no whole state.json. Name the --output_dir of `train`.")
         settings = state.train_settings()
         used = settings.model_dump(mode="json", exclude={*_OF_EACH_RUN, *settings.unused(settings.task)})
-        return cls(name, used, read_lines(RunFolder(folder).metrics), RunScores.of_run(folder).by_data)
+        return cls(name, used, read_lines(RunFolder(folder).metrics), current_scores(folder))
 
-    def results(self) -> dict[str, float | None]:
+    def results(self, test_names: dict[str, str]) -> dict[str, float | None]:
         """From the metrics, so that a run that is still going has them too."""
         step, loss = min(points(self.rows, "val/loss"), key=lambda point: point[1], default=(None, None))
         speeds = {name: [value for _, value in points(self.rows, metric)] for name, metric in _SPEEDS.items()}
@@ -45,8 +46,15 @@ class ComparedRun:
             "best val/loss": loss,
             "best step": step,
             **{name: median(values) for name, values in speeds.items() if any(values)},
-            **{f"{data}: {name}": score for data, scores in self.scores.items() for name, score in scores.items()},
+            **{
+                f"{test_names[key]}: {name}": score
+                for key, scored in self.scores.items()
+                for name, score in scored.scores.items()
+            },
         }
+
+    def drawings(self, test_names: dict[str, str]) -> dict[str, str]:
+        return {f"{test_names[key]}: drawn with": scored.drawing for key, scored in self.scores.items()}
 
 
 class Comparison:
@@ -55,9 +63,12 @@ class Comparison:
         folders = list(dict.fromkeys(folder.resolve() for folder in folders))
         depth = next(n for n in range(1, 1000) if len({folder.parts[-n:] for folder in folders}) == len(folders))
         self.runs = [ComparedRun.read(folder, str(Path(*folder.parts[-depth:]))) for folder in folders]
-        settings = _by_row([run.settings for run in self.runs])
+        names = {key: scored.data for run in self.runs for key, scored in run.scores.items()}
+        namesakes = Counter(names.values())
+        names = {key: name if namesakes[name] == 1 else f"{name} ({key[:6]})" for key, name in names.items()}
+        settings = _by_row([run.settings | run.drawings(names) for run in self.runs])
         self.differing = {name: row for name, row in settings.items() if any(value != row[0] for value in row)}
-        self.results = _by_row([run.results() for run in self.runs])
+        self.results = _by_row([run.results(names) for run in self.runs])
 
     def as_json(self) -> dict[str, Any]:
         tables = {"settings": self.differing, "results": self.results}
@@ -78,6 +89,8 @@ class Comparison:
         return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
     def write_page(self, path: Path) -> None:
+        if path.exists() and not (path.is_file() and path.suffix.lower() in (".html", ".htm")):
+            raise UserError(f"--output {path} exists, and is no page that could be replaced. Name an .html file.")
         validated = dict.fromkeys(name for run in self.runs for row in run.rows for name in row if name[:4] == "val/")
         charts = {
             name: chart({run.name: points(run.rows, name) for run in self.runs}) for name in (*validated, *_CURVES)

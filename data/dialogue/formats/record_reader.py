@@ -79,13 +79,12 @@ class RecordReader:
             self._add_person(record, place)
         elif found == "tree":
             self._add_tree(record, nested_tree(root_of(record) or record), place)
-        elif found and found != "preference" and self._is_unwanted(record):
-            self._keep(["labelled_false"], [record], place)
         else:
-            item = self._item(record, found)
-            self._keep(
-                [item._replace(weight=stated_weight(record)) if isinstance(item, Item) else item], [record], place
-            )
+            is_unwanted = found not in (None, "preference") and self._is_unwanted(record)
+            item = "labelled_false" if is_unwanted and self.purpose != "answer" else self._item(record, found)
+            if is_unwanted and isinstance(item, Item):
+                item = item._replace(reply=item.reply._replace(weight=0.0), unwanted=1)
+            self._keep([item], [record], place)
 
     def _item(self, record: Fields, found: Format | None) -> Item | Dropped:
         match found:
@@ -104,7 +103,7 @@ class RecordReader:
         raise BadFieldError(f"no known format has the keys {record.listed()}.")
 
     def _answered(self, record: Fields, *names: str) -> Fields:
-        if self.purpose == "answer" and not record.find(*names):
+        if self.purpose in ("answer", "history") and not record.find(*names):
             record.values[names[0]] = None
         return record
 
@@ -116,9 +115,8 @@ class RecordReader:
                 with self._blaming(place):  # a bad item does not cost the person's others
                     fields = Fields(raw, f"{collection.path}.data[{index}]", self.renames)
                     item = read_item(self._answered(fields, "continuation"), person, self.target_speaker)
-                    self._keep(
-                        [item._replace(anchor=Anchor(path=fields.path), weight=stated_weight(fields))], [fields], place
-                    )
+                    item = item._replace(anchor=Anchor(path=fields.path), weight=stated_weight(record))
+                    self._keep([item], [fields], place)
 
     def _add_tree(self, record: Fields, tree: ReplyTree, place: str) -> None:
         found = read_tree(record, tree, self.target_speaker, self.purpose)
@@ -145,7 +143,7 @@ class RecordReader:
         counts.unused_fields.update(sorted(unused_fields(sources, said)) if said else ())
 
     def _is_unwanted(self, record: Fields) -> bool:
-        if self.purpose != "sft":
+        if self.purpose == "dpo":
             return False
         return is_labelled_false(record) or is_unchosen(record) or (verdict(record) == "0" and not self._has_classes)
 
@@ -167,6 +165,7 @@ def _placed(item: Item, fields: Fields, place: str, tree_id: str) -> Item:
         person=item.person._replace(key=key, template_kwargs=as_json(variables) if without_padding(variables) else ""),
         conversation_id=tree_id or fields.label("conversation_id"),
         timestamp=fields.label("timestamp"),
+        weight=item.weight * stated_weight(fields),
         place=place,
         anchor=Anchor(item.anchor.record or place, item.anchor.path),
     )

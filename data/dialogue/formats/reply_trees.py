@@ -44,7 +44,7 @@ def read_tree(record: Fields, tree: ReplyTree, target_speaker: str, purpose: Pur
         has_item = True
         if _is_deleted(path[-1]):
             yield "deleted"
-        elif is_labelled_false(path[-1]) and purpose == "sft":
+        elif is_labelled_false(path[-1]) and purpose in ("sft", "history"):
             yield "labelled_false"
         else:
             context = (turn._replace(weight=0.0) if turn.role == "assistant" else turn for turn in before)

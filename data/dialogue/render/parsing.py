@@ -5,17 +5,17 @@ The template writes a marked reply of each shape. With the marks as gaps, that t
 
 import re
 from itertools import product
+from os.path import commonprefix
 from typing import NamedTuple
 
 from shardtune.data.dialogue.items import Turn
 from shardtune.data.dialogue.render.dialect import ANSWER, ARGUMENT, CALL, TEMPLATE_FAULTS, THOUGHTFUL
 from shardtune.data.dialogue.render.encoding import CUT
 from shardtune.data.dialogue.render.replies import ReplyWriter
-from shardtune.data.dialogue.render.search import common_chars
 from shardtune.data.dialogue.render.tags import with_thought_apart
 
 _NAME = CALL.calls[0].name
-_LAST_TAG = re.compile(r"<[^<>]+>(?=[^<>]*\Z)")
+_FIRST_TAG, _LAST_TAG = re.compile(r"<[^<>]+>"), re.compile(r"<[^<>]+>(?=[^<>]*\Z)")
 
 
 class Reply(NamedTuple):
@@ -26,28 +26,39 @@ class Reply(NamedTuple):
 
 
 class ReplyParser:
-    def __init__(self, writer: ReplyWriter, has_tools: bool) -> None:
+    def __init__(self, writer: ReplyWriter, has_tools: bool, after_prefix: bool = False) -> None:
+        """After a prefix the reply's turn has begun, and any thought is closed, so only words are left."""
         self.closing = writer.closing.removesuffix(writer.stop).strip()
-        texts = []
-        for calls, reasoning, words in product((CALL.calls, ()), (THOUGHTFUL.reasoning, ""), (ANSWER.text, "")):
-            reply = Turn("assistant", words, reasoning=reasoning, calls=calls)
-            if (has_tools if calls else words) and (text := _written(writer, reply)):
-                texts.append(text.strip().removesuffix(self.closing))
-        before_calls = [text.partition(_NAME)[0][::-1] for text in texts if _NAME in text]
-        start = min((common_chars(before_calls[0], other) for other in before_calls), default=0)
-        call_start = before_calls[0][:start][::-1].lstrip() if before_calls else ""
-
-        thoughts = (text.partition(THOUGHTFUL.reasoning) for text in texts if THOUGHTFUL.reasoning in text)
-        unfinished = [opening + thought for opening, thought, _ in thoughts][:1]
-        self.patterns = [_pattern(text, call_start) for text in (*texts[:-1], *unfinished, *texts[-1:])]
+        shapes = [] if after_prefix else [text.removesuffix(self.closing) for text in _shapes(writer, has_tools)]
+        call_start = _common_end([text.partition(_NAME)[0] for text in shapes if _NAME in text]).lstrip()
+        self.patterns = [_pattern(text, call_start) for text in shapes]
+        self.loose_calls = next((_loose_calls(text, call_start) for text in shapes if _NAME in text), None)
 
     def parse(self, text: str) -> Reply:
         """`text` is without its stop token."""
         text = text.strip().removesuffix(self.closing)
         found = next(filter(None, (pattern.fullmatch(text) for pattern in self.patterns)), None)
-        pieces = {"words": "", **found.groupdict()} if found else {"words": text}
-        said = with_thought_apart(Turn("assistant", pieces["words"], reasoning=pieces.get("reasoning", "")))
-        return Reply(said.text.strip(), said.reasoning.strip(), pieces.get("calls", "").strip())
+        words, reasoning, calls = (found.groupdict().get(name, "") for name in Reply._fields) if found else Reply(text)
+        if not calls and self.loose_calls and (loose := self.loose_calls.search(words)):
+            words, calls = words[: loose.start()] + words[loose.end() :], loose[0]
+        said = with_thought_apart(Turn("assistant", words, reasoning=reasoning))
+        return Reply(said.text.strip(), said.reasoning.strip(), calls.strip())
+
+
+def _shapes(writer: ReplyWriter, has_tools: bool) -> list[str]:
+    """Marked replies, the fullest first. A thought that never ends is tried before plain words, which fit anything."""
+    texts = []
+    for calls, reasoning, words in product((CALL.calls, ()), (THOUGHTFUL.reasoning, ""), (ANSWER.text, "")):
+        reply = Turn("assistant", words, reasoning=reasoning, calls=calls)
+        if (has_tools if calls else words) and (text := _written(writer, reply)):
+            texts.append(text.strip())
+    if thoughtful := next((text for text in texts if THOUGHTFUL.reasoning in text), None):
+        texts.insert(-1, thoughtful.partition(THOUGHTFUL.reasoning)[0] + THOUGHTFUL.reasoning)
+    return texts
+
+
+def _common_end(texts: list[str]) -> str:
+    return commonprefix([text[::-1] for text in texts])[::-1]
 
 
 def _written(writer: ReplyWriter, reply: Turn) -> str:
@@ -64,10 +75,20 @@ def _pattern(text: str, call_start: str) -> re.Pattern[str]:
     before, name, call = text.partition(_NAME)
     pattern = _with_gaps(before.removesuffix(call_start) if name else before)
     if name:
-        call_end, words, after = call.rpartition(ARGUMENT)[2].partition(ANSWER.text)
-        last_tag = "".join(_LAST_TAG.findall(call_end))
-        pattern += f"(?P<calls>{_with_gaps(call_start)}.+{re.escape(last_tag)})" + _with_gaps(words + after)
+        _, words, after = call.rpartition(ARGUMENT)[2].partition(ANSWER.text)
+        pattern += f"(?P<calls>{_with_gaps(call_start)}.+{_call_end(text)})" + _with_gaps(words + after)
     return re.compile(rf"\s*{pattern}\s*", re.DOTALL)
+
+
+def _loose_calls(text: str, call_start: str) -> re.Pattern[str] | None:
+    """Finds calls that words follow, or that the limit has cut. Only a tag tells those from words."""
+    tag, end = _FIRST_TAG.match(call_start), _call_end(text)
+    return re.compile(f"{re.escape(tag[0])}(?:.+{end}|.*)", re.DOTALL) if tag and end else None
+
+
+def _call_end(text: str) -> str:
+    """A pattern for the tag that closes a call, if one does."""
+    return re.escape("".join(_LAST_TAG.findall(text.rpartition(ARGUMENT)[2].partition(ANSWER.text)[0])))
 
 
 def _with_gaps(text: str) -> str:

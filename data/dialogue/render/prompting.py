@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from shardtune.configs.dialogue import PROMPT_STYLES, Ablation, HistoryRule
 from shardtune.configs.errors import UserError, suggestion
+from shardtune.configs.files import read_config
 from shardtune.configs.text import read_text
 from shardtune.configs.train import DialogueDataSettings
 from shardtune.data.dialogue.items import Person
@@ -46,6 +47,8 @@ class Prompting(Versioned):
     special_tokens: list[str] = []
     """Those that the messages may hold. Any other stays text there."""
     target_speaker: str | None = None
+    withholds_target: bool = False
+    """Whether a target speaker was named, and is kept out of this file."""
     history: HistoryRule = HistoryRule()
     persons: list[Persona] = []
 
@@ -60,10 +63,24 @@ class Prompting(Versioned):
             values | {"prompt_style": kind, "style_template": source, "ablation": settings.ablation}
         )
 
+    @classmethod
+    def of_model(cls, path: Path) -> Self:
+        """What the first release did not store here, or what is withheld, is taken from the model's run."""
+        prompting, config = cls.read(path), path.parent.parent / "config.json"
+        lacks_some = prompting.withholds_target or "history" not in prompting.model_fields_set
+        if lacks_some and path.parent.name == "model" and config.is_file():
+            run = read_config(config)
+            prompting.target_speaker = run.get("target_speaker")
+            prompting.history.most = run.get("max_history", prompting.history.most)
+        return prompting
+
     def without_profiles(self) -> Self:
-        """What is left of a person is what any sample of the task shows."""
-        kept = [Persona(**persona.model_dump(include={"task", "tools", "template_kwargs"})) for persona in self.persons]
-        return self.model_copy(update={"persons": kept[:1], "target_speaker": None})
+        """A system text may describe a person, so only one that several have in common is kept."""
+        is_common = len(self.persons) > 1 and len({persona.task for persona in self.persons}) == 1
+        shown = {"tools", "template_kwargs", *["task"] * is_common}
+        kept = [Persona(**persona.model_dump(include=shown)) for persona in self.persons[:1]]
+        withheld = {"target_speaker": None, "withholds_target": bool(self.target_speaker)}
+        return self.model_copy(update={"persons": kept, **withheld})
 
     def person(self, choice: str | None) -> Person:
         """The person with this name, id or number from 1. Default: the first."""
