@@ -194,7 +194,8 @@ class SampleSettings(PromptSettings):
     )
     one_sample_per_user: bool = Field(False, description="The same as --max_samples_per_user 1.")
     export_profiles: bool = Field(
-        True, description="With false, the model's folder holds no person's name, id, profile, history or own system text."
+        True,
+        description="With false, the model's folder holds no person's name, id, profile, history or own system text.",
     )
 
     @property

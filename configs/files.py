@@ -34,7 +34,7 @@ def read_config(path: Path, max_size: int = _MAX_STORED_SIZE) -> dict[str, Any]:
     if first.startswith(("//", "/*")) or (first.startswith("{") and path.suffix.lower() not in (".yaml", ".yml")):
         kind, parse = "JSON", _parse_json
     else:
-        kind, parse = ("TOML", tomllib.loads) if _TOML_LINE.match(first) else ("YAML", parse_yaml)
+        kind, parse = ("TOML", _parse_toml) if _TOML_LINE.match(first) else ("YAML", parse_yaml)
     try:
         values = parse(text) if first else {}
     except OverflowError as error:
@@ -64,6 +64,13 @@ def _parse_json(text: str) -> Any:
     return json.loads(text, object_pairs_hook=_without_conflicts)
 
 
+def _parse_toml(text: str) -> Any:
+    """tomllib takes the square of a dotted key's length."""
+    if re.search(r"\.(?:[^.,=\n]{1,200}+\.){100}", text):
+        raise OverflowError(f"a key nests deeper than the limit of {_MAX_DEPTH} levels")
+    return tomllib.loads(text)
+
+
 def parse_yaml(text: str) -> Any:
     return yaml.load(text, _YamlLoader)
 
@@ -90,7 +97,8 @@ class _YamlLoader(yaml.SafeLoader):
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_conflicts((key.value, value.value) for key, value in node.value if isinstance(value, yaml.ScalarNode))
+        plain = (pair for pair in node.value if all(isinstance(each, yaml.ScalarNode) for each in pair))
+        _without_conflicts((key.value, value.value) for key, value in plain)
         return super().construct_mapping(node, deep)
 
     def resolve(self, kind: type[yaml.Node], value: str, implicit: tuple[bool, bool]) -> str:

@@ -16,6 +16,7 @@ from shardtune.configs.errors import UserError
 FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 """A Markdown fence, as stands around text that was copied from a chat window or a page."""
 
+_MAX_SMALL_CHARS = 1 << 21
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STEERING = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _NOT_TEXT = {
@@ -72,8 +73,11 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_text(path: Path) -> str:
+    """A small file, such as a template."""
     with open_text(path) as file:
-        return file.read()
+        if len(text := file.read(_MAX_SMALL_CHARS + 1)) > _MAX_SMALL_CHARS:
+            raise PastLimit(f"it has over {_MAX_SMALL_CHARS:,} characters")
+    return text
 
 
 def mended(text: str) -> str:

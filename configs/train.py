@@ -80,7 +80,11 @@ class LoraSettings(Settings):
 
     use_lora: bool = Field(False, description="Freeze the model, and train low-rank adapters. Needs peft.")
     lora_rank: int = Field(
-        16, ge=1, validation_alias=AliasChoices("lora_rank", "lora_r"), description="The rank of each adapter."
+        16,
+        ge=1,
+        le=2**16,
+        validation_alias=AliasChoices("lora_rank", "lora_r"),
+        description="The rank of each adapter.",
     )
     lora_alpha: float = Field(32, gt=0, description="An adapter's output is scaled by this over its rank.")
     lora_dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapters' inputs.")
@@ -190,9 +194,9 @@ class DurationSettings(Settings):
     """Length of the run"""
 
     max_epochs: Amount | None = Field(
-        3, gt=0, description="Passes over the data, such as 2 or 0.5; no limit if only --max_steps is given."
+        3, gt=0, le=10**9, description="Passes over the data, such as 2 or 0.5; no limit if only --max_steps is given."
     )
-    max_steps: int | None = Field(None, ge=1, description="Stop after this many optimiser steps.")
+    max_steps: int | None = Field(None, ge=1, le=2**53, description="Stop after this many optimiser steps.")
     eval_interval: Steps = Field(
         200,
         ge=0,
@@ -377,3 +381,12 @@ class EvalSettings(TrainSettings):
         None, description="Under dpo, the model that training began with. Default: that of the model's run."
     )
     as_json: bool = Field(False, validation_alias=AliasChoices("json"), description="Print one JSON object.")
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        """A run's config.json may be given with other data."""
+        return self
+
+
+class ReferenceSettings(EvalSettings):
+    """Those for scoring the model that a run began with, which gets the special tokens that the run added."""

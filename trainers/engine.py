@@ -119,6 +119,10 @@ class Engine:
             return state
         return {name: tensor for name, tensor in state.items() if not is_of_base(name, tensor)}
 
+    @property
+    def trained_names(self) -> set[str]:
+        return {name for name, tensor in self.state().items() if tensor.requires_grad}
+
     def full_weights(self, names: Container[str] | None = None) -> dict[str, Tensor]:
         """The state, or a part of it, in host memory on the main rank. Tied weights stay one tensor."""
         copies: dict[int, Tensor] = {}

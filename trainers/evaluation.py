@@ -4,13 +4,14 @@ import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from typing import cast
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import EvalSettings
+from shardtune.configs.train import EvalSettings, ReferenceSettings
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
-from shardtune.trainers.checkpoints.state import RunState
+from shardtune.data.tokenizer import vocabulary_digest
+from shardtune.trainers.checkpoints.state import RunState, model_digest
 from shardtune.trainers.distributed.backends import backends_for
 from shardtune.trainers.distributed.hardware import smallest_device
 from shardtune.trainers.distributed.ranks import Ranks
@@ -19,6 +20,7 @@ from shardtune.trainers.estimate.out_of_memory import explaining_memory
 from shardtune.trainers.feed import feed
 from shardtune.trainers.plan import Plan, make_plan
 from shardtune.trainers.reference import with_reference
+from shardtune.trainers.tasks.preference import PreferenceTask
 
 log = logging.getLogger(__name__)
 
@@ -47,8 +49,8 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
         plan = make_plan(settings, ranks.world_size, smallest_device(ranks))
         for line in plan.data.lines:
             log.info(line)
-        if settings.objective == "dpo":
-            with _loaded(make_plan(_of_reference(settings), ranks.world_size, smallest_device(ranks)), ranks) as loaded:
+        if isinstance(plan.task, PreferenceTask):
+            with _loaded(_reference_plan(settings, plan.task, ranks), ranks) as loaded:
                 plan = with_reference(plan, *loaded)
             del loaded
         examples = plan.task.val or plan.task.train
@@ -67,13 +69,20 @@ def _loaded(plan: Plan, ranks: Ranks) -> Iterator[tuple[Engine, Layout]]:
     engine.close()
 
 
-def _of_reference(settings: EvalSettings) -> EvalSettings:
-    """The same settings, for the model that the scored one was trained from."""
-    run = RunState.in_folder(Path(settings.model).parent) if Path(settings.model).is_dir() else None
+def _reference_plan(settings: EvalSettings, scored: PreferenceTask, ranks: Ranks) -> Plan:
+    """The same, for the model that the scored one was trained from."""
+    run = None if settings.reference_model else RunState.of_model(settings.model)
     if settings.reference_model:
         start = {"model": settings.reference_model, "revision": None}
     elif run and run.settings.get("objective") == "dpo" and not run.settings["from_scratch"]:
-        start = run.train_settings().model_dump(include={"model", "revision", "hub_commits"})
+        start = run.train_settings().model_dump(include={"model", "revision", "hub_commits", "tokenizer"})
     else:
         raise UserError("Rewards are relative to the model that training began with. Name it as --reference_model.")
-    return EvalSettings.parse(settings.given() | start)
+    asked = ReferenceSettings.parse(settings.given() | start | {"special_tokens": scored.prompting.special_tokens})
+    plan = make_plan(asked, ranks.world_size, smallest_device(ranks))
+    if run and run.model_digest not in ("", model_digest(plan.settings)):
+        raise UserError(f"{asked.model} has changed since the run began. Name what it was as --reference_model.")
+    tokenizers = (scored.tokenizer, cast(PreferenceTask, plan.task).tokenizer)
+    if len({vocabulary_digest(each, scored.counts.highest_id + 1) for each in tokenizers}) > 1:
+        raise UserError(f"{asked.model} has another vocabulary than {settings.model}, so it cannot be its reference.")
+    return plan

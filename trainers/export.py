@@ -6,13 +6,15 @@ from pathlib import Path
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.hub import at_revision, name_and_revision
-from shardtune.configs.train import ExportSettings, ModelSettings, TrainSettings
+from shardtune.configs.train import ExportSettings, ModelSettings
 from shardtune.data.hub.models import pinned
 from shardtune.data.storage.atomic import replacing
+from shardtune.trainers.checkpoints.finite import refuse_not_finite
 from shardtune.trainers.checkpoints.folder import Checkpoint, first_whole, named_by
 from shardtune.trainers.checkpoints.model_folder import write_model
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.run_folder import BEST, DESCRIPTION
+from shardtune.trainers.checkpoints.state import model_digest
 from shardtune.trainers.lm import adapter_folder
 from shardtune.trainers.lm.export import merge_adapter, write_dequantised
 
@@ -44,14 +46,19 @@ def export(asked: ExportSettings) -> str:
 def _export_checkpoint(checkpoint: Checkpoint, asked: ExportSettings) -> str:
     # Whether code may run is for the one who exports to say, and not for the checkpoint.
     chosen = asked.model_dump(include={"merge_lora", "trust_remote_code"}, exclude_none=True)
-    settings, progress = TrainSettings.parse(checkpoint.state.settings | chosen), checkpoint.state.progress
+    settings, progress = checkpoint.state.train_settings().model_copy(update=chosen), checkpoint.state.progress
+    merges_own_base = settings.use_lora and settings.merge_lora and not asked.model and Path(settings.model).is_dir()
+    if merges_own_base and checkpoint.state.model_digest not in ("", model_digest(settings)):
+        raise UserError(f"{settings.model} holds other weights than the run began with. Name the base in --model.")
 
     def describe(draft: Path) -> None:
         shutil.copytree(checkpoint.folder / DESCRIPTION, draft, dirs_exist_ok=True)
         if adapter_folder.base_of(draft):
             _move_base(draft, asked)
 
-    write_model(settings, describe, Partitions(checkpoint.folder).state_dict(), progress.step, asked.output_dir)
+    saved = Partitions(checkpoint.folder)
+    refuse_not_finite(weights := saved.state_dict(), saved.pieces, progress.step)
+    write_model(settings, describe, weights, asked.output_dir)
     if progress.best_step not in (None, progress.step):
         log.info("The best model so far is that of step %d, in %s.", progress.best_step, checkpoint.folder / BEST)
     return f"The model of step {progress.step}"

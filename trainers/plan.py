@@ -42,9 +42,7 @@ class Plan:
         return Layout(self.settings.batch_size, rank, self.batching.world_size, trees=bool(paths.trees))
 
     def _sources(self) -> list[dict[str, Any]]:
-        last = self.schedule.step(self.schedule.total_steps)
-        examples = (last.epoch - 1) * len(self.task.train) + last.positions.stop
-        return self.task.mixture.facts(examples) if self.task.mixture else []
+        return self.task.mixture.facts(self.schedule.total_examples) if self.task.mixture else []
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -94,11 +92,10 @@ def make_plan(asked: TrainSettings, world_size: int, device: Device, earlier: Tr
 
     # The first step is a fair draw from the data, so the run's work is judged by it.
     layout = Layout(settings.batch_size, 0, world_size, trees=bool(task.expected_paths.trees))
-    first, last = schedule.step(1).positions, schedule.step(steps)
+    first = schedule.step(1).positions
     batches = task.train.rank_batches(1, first, layout)
-    rows = batches.tokens / settings.max_length if layout.trees else batches.samples
-    examples = (last.epoch - 1) * len(task.train) + last.positions.stop
-    work = Work(task.footprint.flops(batches), rows / world_size, examples / len(first))
+    rows = batches.tokens / settings.max_length if layout.trees else batches.samples * task.footprint.example_rows
+    work = Work(task.footprint.flops(batches), rows / world_size, schedule.total_examples / len(first))
     estimate = Estimate(settings, task.footprint, device, world_size, work)
     config = engine_config(settings, batching.accumulation_steps, world_size)
     return Plan(settings, task, batching, schedule, estimate, config, task.summary(layout))
@@ -111,7 +108,7 @@ def estimate_without_data(asked: TrainSettings, world_size: int, device: Device)
     lm = trainable_model(settings, config, Vocabulary.of(settings.model, config))
     paths = expected_paths(lm, settings.max_length, settings.packing) if settings.task == "dialogue" else FastPaths()
     footprint = footprint_of(lm, settings, paths)
-    rows, length = settings.total_batch_size // settings.example_size, settings.max_length
+    rows, length = settings.total_batch_size // settings.example_size * footprint.example_rows, settings.max_length
     step = RankBatches([], rows * length, rows, rows * length, rows * length * (length + 1) // 2)
     estimate = Estimate(settings, footprint, device, world_size, Work(footprint.flops(step), max(rows / world_size, 1)))
     return estimate.but(batch_size=estimate.largest_batch_size(1024)) if settings.auto_batch_size else estimate

@@ -34,7 +34,7 @@ REFERENCE = "reference.safetensors"
 Reference = dict[str, NDArray[np.float64]]
 """By split. A sample that the run never comes to has NaN."""
 
-_WEIGHT_FILES = ("*.safetensors", "*model*.bin", "config.json", "adapter_config.json")
+_MODEL_FILES = ("*.safetensors", "*model*.bin", "config.json", "adapter_config.json", "*.py")
 
 
 class _NotCached(Exception):
@@ -63,8 +63,8 @@ def _wanted(plan: Plan, task: PreferenceTask, trains: bool) -> dict[str, NDArray
     wanted = {name: replace(examples, shuffle_unit=None).order(1) for name, examples in task.splits.items()}
     if not trains:
         return {name: wanted[name] for name in list(wanted)[-1:]}
-    if (last := plan.schedule.step(plan.schedule.total_steps)).epoch == 1:
-        wanted["train"] = wanted["train"][np.isin(wanted["train"], task.train.indices(1, range(last.positions.stop)))]
+    if (seen := plan.schedule.total_examples) <= len(task.train):
+        wanted["train"] = wanted["train"][np.isin(wanted["train"], task.train.indices(1, range(seen)))]
     return wanted
 
 
@@ -87,7 +87,7 @@ def _key(settings: TrainSettings, base: str, task: PreferenceTask, wanted: dict[
     """A digest of the model's and the data's content. A hub name comes with its commit."""
 
     def content(model: str) -> str | list[str]:
-        files = sorted(file for pattern in _WEIGHT_FILES for file in Path(model).glob(pattern))
+        files = sorted(file for pattern in _MODEL_FILES for file in Path(model).glob(pattern))
         return [content_digest(file, settings.cache_dir) for file in files] or model
 
     is_drawn = settings.from_scratch or settings.special_tokens

@@ -17,6 +17,7 @@ from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError, shortened
 from shardtune.configs.generate import GenerateSettings
 from shardtune.configs.hub import HubData
+from shardtune.configs.objective import DpoSettings
 from shardtune.configs.train import LENGTH, EvalSettings, PreviewSettings, TrainSettings
 from shardtune.configs.words import PRESETS
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
@@ -25,6 +26,7 @@ from shardtune.data.hub.download import local_data
 from shardtune.data.hub.models import model_file
 from shardtune.data.io.files import expand
 from shardtune.data.storage.atomic import writing
+from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
 from shardtune.trainers.distributed.zero_check import check_engine_config
 from shardtune.trainers.estimate.estimate import Estimate
@@ -69,7 +71,7 @@ def resolve(
         "checkpoint_interval": schedule.in_steps(settings.checkpoint_interval),
     }
     if settings.auto_batch_size:
-        most = -(-batching.examples_per_step // world_size)
+        most = -(-batching.examples_per_step // world_size) * task.footprint.example_rows
         found["batch_size"] = Estimate(settings, task.footprint, device, world_size).largest_batch_size(most)
     return settings.with_values(**found, **asked.model_dump(include=_NAMES), auto_batch_size=False), task
 
@@ -193,6 +195,10 @@ def _for_scoring(asked: EvalSettings) -> TrainSettings:
     off = dict.fromkeys(("from_scratch", "use_lora", "activation_checkpointing", "compile"), False)
     unset = dict.fromkeys(("early_stopping_patience", "augment", "gradient_accumulation_steps"))
     settings = asked.with_values(**off, **unset, dropout=0, max_steps=1, class_sampling=[]).with_defaults(val_ratio=0)
+    by_source = asked.data_weights and (settings.val_data or settings.val_ratio)  # as the run split and scored them
+    settings = settings.with_values(data_weights=[1] * len(asked.data) if by_source else [])
+    if asked.objective == "dpo" and (run := RunState.of_model(asked.model)):
+        settings = settings.with_defaults(**run.train_settings().model_dump(include=set(DpoSettings.__annotations__)))
     return _as_model_says(settings)
 
 

@@ -91,6 +91,11 @@ class Schedule:
         return min(filter(None, [self.settings.max_steps, math.ceil((self.max_epochs or 0) * self.steps_per_epoch)]))
 
     @property
+    def total_examples(self) -> int:
+        last = self.step(self.total_steps)
+        return (last.epoch - 1) * self.examples + last.positions.stop
+
+    @property
     def warmup_steps(self) -> int:
         chosen = self.settings.warmup_steps
         return self.in_steps(_WARM_UP_SHARE if chosen is None else chosen)

@@ -226,6 +226,14 @@ def other_trackers(names: Any) -> list[str]:
     return [name for name in _items(names) if word(name) not in ("wandb", "all", "none")]
 
 
+def loss(name: Any, said: Said) -> Meant:
+    if said.get("objective") == "dpo":
+        return {"dpo_loss": _choice(" ".join(_items(name)), "sigmoid", "apo_zero", "sigmoid_norm")}
+    if word(name) not in ("nll", "chunked_nll"):
+        raise ValueError("the loss is plain cross-entropy, unless --objective is dpo")
+    return {}
+
+
 def target_modules(names: Any, said: Said) -> Meant:
     return {"lora_target_modules": ["all-linear" if word(name) == "all-linear" else name for name in _items(names)]}
 

@@ -111,6 +111,7 @@ TRANSLATIONS = [
     ),
     Translation("report_to", meanings.trackers, "`--use_wandb`, if it has wandb or all. Other trackers get nothing"),
     Translation.rename("run_name", "wandb_run_name"),
+    Translation("loss_type", meanings.loss, "`--dpo_loss`, under `--objective dpo`. Otherwise only nll or chunked_nll"),
     Translation.switch("use_peft", "use_lora"),
     Translation.rename("r", "lora_rank"),
     Translation(
@@ -123,7 +124,6 @@ RESTRICTIONS = [
     Restriction("optim", "shardtune trains with AdamW in 32 bits", _ADAMW),
     Restriction("adafactor optim_args optim_target_modules", "shardtune trains with plain AdamW"),
     Restriction("label_smoothing_factor neftune_noise_alpha", "the loss is plain cross-entropy, with no noise"),
-    Restriction("loss_type", "the loss is plain cross-entropy", ("nll", "chunked_nll")),
     Restriction("completion_only_loss", "shardtune trains on a dialogue's replies alone", ("true",)),
     Restriction("average_tokens_across_devices", "the loss is the mean over all ranks' tokens", ("true",)),
     Restriction("dataloader_drop_last ignore_data_skip", "an epoch has every example once, also over a resume"),
@@ -169,6 +169,7 @@ IDLE = {
     "The launcher and the environment decide the devices": """local_rank use_cpu no_cuda env accelerator_config
         ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph
         ignore_bias_buffers full_determinism""",
+    "DPO's reference is always computed first": "precompute_ref_log_probs precompute_ref_batch_size",
     "shardtune chooses its own kernels": """attn_implementation use_liger_kernel liger_kernel_config use_liger
         use_flash_attention_2 use_flash_attn
         use_cache torch_compile_backend torch_compile_mode torch_empty_cache_steps gradient_checkpointing_kwargs

@@ -103,7 +103,7 @@ class DialogueCorpus:
         numbers = array("i")
         for number, paths in enumerate(sources):
             before = len(self.items)
-            self._read(paths, grouping, usual_time)
+            self._read(paths, grouping, number, usual_time)
             numbers.extend([number] * (len(self.items) - before))
         return numbers
 
@@ -115,7 +115,7 @@ class DialogueCorpus:
         self.skip(fault, advice)
         self.counts.items += 1
 
-    def _read(self, paths: Sequence[Path], grouping: Conversations, usual_time: float | None) -> None:
+    def _read(self, paths: Sequence[Path], grouping: Conversations, source: int, usual_time: float | None) -> None:
         counts = self.counts
         with progress("reading", unit=" items") as bar:
             for item in self.reader.items(paths):
@@ -127,7 +127,7 @@ class DialogueCorpus:
                     counts.items += 1
                     continue
                 self.items.add(item)
-                grouping.add(item)
+                grouping.add(item, source)
                 replies = 0 if item.rival else len(earlier_replies(item))
                 counts.items += 1
                 counts.derivable += replies

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardtune.data.dialogue.items import Item
-from shardtune.data.dialogue.split import Numbers, running_digests, words_of
+from shardtune.data.dialogue.split import Numbers, running_digests
 from shardtune.data.dialogue.spool import Spool
 
 
@@ -62,7 +62,7 @@ def earlier_replies(item: Item) -> list[int]:
 def _own_sample(item: Item, index: int, dropped: Counter[str]) -> Iterator[Extracted]:
     if item.reply.is_blank:
         dropped["empty_continuation"] += 1
-    elif not item.weight:
+    elif not (item.weight and item.reply.trained):
         dropped["weight_0"] += 1
     elif item.context and item.context[-1].role == "assistant":
         dropped["context_ends_with_target"] += 1
@@ -73,5 +73,5 @@ def _own_sample(item: Item, index: int, dropped: Counter[str]) -> Iterator[Extra
 def _digests(item: Item) -> list[int]:
     """For each turn, the continuation last, what identifies the sample that ends with it."""
     turns = (*item.context, item.reply._replace(text=item.prefix + item.reply.text))
-    lines = (f"{turn.role}\n{turn.speaker.casefold() * (turn.role == 'user')}\n{words_of(turn)}" for turn in turns)
+    lines = (f"{turn.role}\n{turn.speaker.casefold() * (turn.role == 'user')}\n{turn.words}" for turn in turns)
     return list(running_digests(repr(item.person), lines))

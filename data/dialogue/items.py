@@ -39,6 +39,11 @@ class Turn(NamedTuple):
     def is_blank(self) -> bool:
         return not (self.text.strip() or self.calls)
 
+    @property
+    def words(self) -> str:
+        """Its text and its calls, by which two turns are told to say the same."""
+        return self.text.strip() + (repr([(call.name, call.arguments) for call in self.calls]) if self.calls else "")
+
 
 class Person(NamedTuple):
     """The target, as far as the data describes them."""
@@ -94,6 +99,11 @@ class Item(NamedTuple):
     place: str = ""
     """Where the item's record stands, for messages."""
     anchor: Anchor = Anchor()
+
+    @property
+    def turns(self) -> tuple[Turn, ...]:
+        """The whole conversation. Where there is no reply to train, a blank one only stands in."""
+        return (*self.context, *[self.reply] * (not self.reply.is_blank or bool(self.tail)), *self.tail)
 
     def sides(self) -> list["Item"]:
         """Itself, and for a pair then the same with the other reply."""

@@ -78,8 +78,8 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate) ->
             )
             for split, of_split in (("train", sources), ("val", val_sources)):
                 written = builder.write(split, SampleWriter(folder, split, files))
-                for paths in (paths for source, paths in enumerate(of_split) if not written[source]):
-                    raise _nothing_usable(paths, builder.counts, builder.lengths)
+                if unusable := [paths for source, paths in enumerate(of_split) if not written[source]]:
+                    raise _nothing_usable(unusable[0], builder.counts, builder.lengths)
         persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
         return {"counts": builder.counts.model_dump(), "lengths": builder.lengths.model_dump(), "persons": persons}
 
@@ -98,8 +98,8 @@ def _by_source(settings: DialogueDataSettings, entries: Sequence[Path], files: l
         return [files] if files else []
     used = set(files)
     sources = [[file for file in record_files([entry]) if file in used] for entry in entries]
-    for entry in (entry for entry, source in zip(entries, sources, strict=True) if not source):
-        raise UserError(f"--val_data takes all of {entry}, and leaves nothing for its weight.")
+    if [] in sources:
+        raise UserError(f"--val_data takes all of {entries[sources.index([])]}, and leaves nothing for its weight.")
     return sources
 
 

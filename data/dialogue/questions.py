@@ -90,7 +90,7 @@ def _to_its_end(item: Item) -> Item:
     """A conversation is answered at its end. A reply that stands there is the reference, trained or not."""
     if not item.from_messages:
         return item
-    turns = [*item.context, *[item.reply] * (not item.reply.is_blank), *item.tail]
+    turns = list(item.turns)
     has_reference = bool(turns) and turns[-1].role == "assistant"
     reply = turns.pop() if has_reference else Turn("assistant", "")
     return item._replace(context=tuple(turns), reply=reply)

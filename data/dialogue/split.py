@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.dialogue.items import Item, Turn
+from shardtune.data.dialogue.items import Item
 from shardtune.data.order import shuffled
 
 Numbers = NDArray[np.int64]
@@ -28,26 +28,24 @@ def running_digests(start: str, texts: Iterable[str]) -> Iterator[int]:
         yield int.from_bytes(state.digest(), signed=True)
 
 
-def words_of(turn: Turn) -> str:
-    return turn.text.strip() + (repr([(call.name, call.arguments) for call in turn.calls]) if turn.calls else "")
-
-
 class Conversations:
     """Items are one conversation when they share an id, or when one's whole dialogue, of two turns or more, opens
-    the other's under the same person."""
+    the other's under the same person. Pairs with no id have their prompt for one."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self.openings = scratch
         """Pairs of an item and the digest of one of its openings. There is one for each turn, so they stay on disk."""
         self.ids, self.dialogues = array("q"), array("q")  # 0 for none
 
-    def add(self, item: Item) -> None:
-        texts = [*map(words_of, item.context), item.prefix + words_of(item.reply)]
-        openings = list(running_digests(item.person.key, texts))[1:]
-        index = len(self.ids)
+    def add(self, item: Item, source: int = 0) -> None:
+        """Each `source` has ids of its own."""
+        texts = [*(turn.words for turn in item.context), item.prefix + item.reply.words]
+        digests = list(running_digests(item.person.key, texts))
+        index, openings = len(self.ids), digests[1:]
         self.openings.write(array("q", [number for opening in openings for number in (index, opening)]))
         self.dialogues.append(openings[-1] if openings else 0)
-        self.ids.append(digest(item.conversation_id) if item.conversation_id else 0)
+        of_prompt = digests[-2] if item.rival and item.context else 0
+        self.ids.append(digest(f"{source} {item.conversation_id}") if item.conversation_id else of_prompt)
 
     def numbers(self) -> Numbers:
         """Each item's conversation, numbered from 0 in order of appearance."""

@@ -74,7 +74,10 @@ class Scanner:
 
     def skip_record(self) -> None:
         """Go on to the next line that can begin a record."""
+        line, began = self.line, self.offset
         while not (start := _NEXT_RECORD.search(self.text, self.position)):
+            if self.offset - began > 4 * MAX_RECORD_CHARS:
+                raise PastLimit(f"no record begins within {4 * MAX_RECORD_CHARS:,} characters of line {line}")
             self._advance(max(self.position, len(self.text) - 1))
             if not self._read_more():
                 return self._advance(len(self.text))

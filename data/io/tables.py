@@ -19,6 +19,7 @@ MAX_ROW_CHARS = 1 << 26
 MAX_CELLS = 1 << 20
 MAX_BLANK_ROWS = 1 << 21
 """In a run. A spreadsheet may pad a table with half as many."""
+MAX_BLANK_CHARS = 1 << 28
 
 _DELIMITERS = "\t;|,"  # the comma loses a tie, because it may be a decimal mark
 _SAMPLE_CHARS, _SAMPLE_ROWS = 1 << 20, 100
@@ -77,12 +78,16 @@ def read_rows(path: Path) -> Iterator[Row]:
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
 
         def rows() -> Iterator[Row]:
-            line = filled = 1
+            line, filled, blank = 1, 1, 0
             try:
                 for cells in reader:
+                    blank += lines.chars
                     lines.start_row()
                     if any(map(str.strip, cells)) and not (len(cells) == 1 and FENCE.fullmatch(cells[0])):
                         yield Row(cells, line, delimiter, last_line=(filled := reader.line_num))
+                        blank = 0
+                    elif blank > MAX_BLANK_CHARS:
+                        raise PastLimit(f"line {filled} is followed by over {MAX_BLANK_CHARS:,} blank characters")
                     elif line - filled > MAX_BLANK_ROWS:
                         raise PastLimit(f"line {filled} is followed by over {MAX_BLANK_ROWS:,} blank rows")
                     line = reader.line_num + 1

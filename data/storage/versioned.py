@@ -11,7 +11,7 @@ from shardtune.configs.files import read_config
 from shardtune.data.storage.atomic import write_json
 from shardtune.data.storage.checksums import Checksum
 
-_OWN_CHECKSUM = "manifest_checksum"
+OWN_CHECKSUM = "manifest_checksum"
 
 
 class NewerFormat(UserError):
@@ -46,22 +46,22 @@ class Versioned(BaseModel):
 
 
 class Manifest(Versioned):
-    """It holds a checksum of its own values. The first formats have none."""
+    """It holds a checksum of its own values, made in the same way in every later format. The first ones have none."""
 
     @classmethod
     def parse(cls, stored: dict[str, Any], path: Path) -> Self:
-        manifest = super().parse(stored, path)
-        values = {key: value for key, value in stored.items() if key != _OWN_CHECKSUM}
-        if _OWN_CHECKSUM in stored and stored[_OWN_CHECKSUM] != _checksum_of(values):
+        """The checksum comes first, as a flipped bit can make a version."""
+        values = {key: value for key, value in stored.items() if key != OWN_CHECKSUM}
+        if OWN_CHECKSUM in stored and stored[OWN_CHECKSUM] != _checksum_of(values):
             raise UserError(
                 f"{path} is damaged: it does not match its checksum. {cls.mend} "
-                f'If you edited it, remove its line "{_OWN_CHECKSUM}".'
+                f'If you edited it, remove its line "{OWN_CHECKSUM}".'
             )
-        return manifest
+        return super().parse(stored, path)
 
     def write(self, path: Path) -> None:
         values = self.model_dump()
-        write_json(path, {_OWN_CHECKSUM: _checksum_of(values)} | values)
+        write_json(path, {OWN_CHECKSUM: _checksum_of(values)} | values)
 
 
 def _checksum_of(values: dict[str, Any]) -> str:

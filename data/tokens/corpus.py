@@ -87,8 +87,8 @@ def open_corpus(settings: TokenDataSettings, vocab_size: int, get_tokenizer: Get
 
 def open_sources(
     settings: TokenDataSettings, vocab_size: int, get_tokenizer: GetTokenizer
-) -> tuple[list[TokenCorpus], list[Stream | None]]:
-    """A corpus for each source, and the streams that each have a val/loss. Without --data_weights there is one."""
+) -> tuple[list[TokenCorpus], list[TokenCorpus]]:
+    """A corpus for each source, and those that each have a val/loss. Without --data_weights there is one."""
 
     def of_entries(data: list[Path], val_data: list[Path]) -> TokenCorpus:
         return open_corpus(settings.model_copy(update={"data": data, "val_data": val_data}), vocab_size, get_tokenizer)
@@ -96,8 +96,12 @@ def open_sources(
     sources = [[entry] for entry in settings.data] if settings.data_weights else [settings.data]
     corpora = [of_entries(entries, settings.val_data) for entries in sources]
     if settings.data_weights and settings.val_data:
-        return corpora, [of_entries(sources[0], [entry]).val for entry in settings.val_data]
-    return corpora, [corpus.val for corpus in corpora]
+        return corpora, [of_entries(sources[0], [entry]) for entry in settings.val_data]
+    if settings.data_weights and settings.val_ratio:
+        entries_of = Counter(file for entry in settings.data for file in _files([entry]) if not is_manifest(file))
+        if twice := [file for file, count in entries_of.items() if count > 1]:
+            log.warning("%s: in several entries of --data, so one may train on what another holds out.", named(twice))
+    return corpora, corpora
 
 
 def _streams(settings: TokenDataSettings, sources: list[TokenSource]) -> tuple[Stream, Stream | None, str]:

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from shardtune.configs.errors import UserError, suggestion
-from shardtune.configs.text import open_text
+from shardtune.configs.text import PastLimit, open_text
 from shardtune.data.io.files import expand, named
 from shardtune.data.io.records import OnBad, Record, read_records
 from shardtune.data.tokens.manifest import is_manifest
@@ -20,6 +20,7 @@ Document = Iterable[str]
 """A document's text in blocks, because one file may be larger than memory."""
 
 _BLOCK_CHARS = 1 << 16
+_MAX_BLANK_CHARS = 1 << 22
 _RECORDS_TO_RECOGNISE = 10
 _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
@@ -113,7 +114,10 @@ def _opens_with_object(path: Path) -> bool:
 
 def _blocks(path: Path) -> Iterator[str]:
     with open_text(path) as file:
+        blank = 0
         while block := file.read(_BLOCK_CHARS):
+            if (blank := blank + len(block) if block.isspace() else 0) > _MAX_BLANK_CHARS:
+                raise PastLimit(f"it has a run of over {_MAX_BLANK_CHARS:,} blank characters")
             if "\0" in block and block.count("\0") > max(4, len(block) // 100):
                 raise UserError(f"{path} is not text: it is full of zero bytes. Leave it out.")
             yield block

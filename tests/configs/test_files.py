@@ -43,6 +43,7 @@ def test_yaml_leaves_names_as_they_are_written(name):
         ("seed: 1\nseed: 2", "seed is set twice"),
         ('/* a\nb */ {"seed": 1\n"model": "a"}', "not valid JSON.*line 3"),
         ("seed = one", "not valid TOML.*line 1"),
+        ("model: {{ name }}", "not valid YAML"),
         ("[1, 2]", "keys and values"),
         ('{"a":' * 100_000, "not valid JSON"),
     ],
@@ -65,8 +66,9 @@ def laughs(shape):
         ("a: &a [*a]", "20,000 values"),
         (f"a: &a {'x' * 10_000}\nb: [{'*a, ' * 300}]", "2.0 MiB"),
         ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
+        ("a." * 400_000 + "a = 1", "32 levels"),
     ],
-    ids=["aliases", "merges", "loop", "long aliases", "depth"],
+    ids=["aliases", "merges", "loop", "long aliases", "depth", "dotted key"],
 )
 def test_a_config_that_expands_past_a_limit_is_refused(text, limit):
     with pytest.raises(UserError, match=f"config.json.*{limit}"):

@@ -23,6 +23,8 @@ MISTAKES = {
     "batch conflict": ({"total_batch_size": 7, "gradient_accumulation_steps": 2}, "conflicts with --batch_size"),
     "patience with no validation": ({"early_stopping_patience": 1, "val_ratio": 0}, "needs validation data"),
     "too long for the model": ({"max_length": 10**7}, "positions"),
+    "endless run": ({"max_epochs": 1e18}, "--max_epochs"),
+    "huge adapter": ({"use_lora": True, "lora_rank": 10**19}, "--lora_rank"),
 }
 ONLY_IN_TRAINING = {
     "key unknown to DeepSpeed": ({"deepspeed": "misspelt.json"}, "DeepSpeed refuses misspelt.json. overlap_com"),
@@ -46,6 +48,10 @@ def test_plan_refuses(shardtune, flags, mistake):
     printed = shardtune("plan", **flags | changes, json=True)
     assert (printed.status, printed.out) == (2, "")
     assert words in printed.err
+
+
+def test_a_run_may_be_too_long_to_time(shardtune, flags):
+    assert shardtune("plan", **flags, max_steps=9 * 10**15, gpu="cpu").status == 0
 
 
 @pytest.mark.multiprocess

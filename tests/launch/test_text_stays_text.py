@@ -6,8 +6,10 @@ import re
 import pytest
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.text import read_text
 from shardtune.data.io import json_values, tables
 from shardtune.data.io.records import read_records
+from shardtune.data.tokens.documents import read_documents
 from tests.support import tiny
 
 STEERING = "\x1b[2J\x9b\u202e"
@@ -37,12 +39,13 @@ def test_escapes_in_labels_keys_and_file_names_are_shown_and_not_obeyed(shardtun
         ("a.csv.gz", 'a,b\n1,"', "x" * 99 + '","\n', "row at line .* has over"),
         ("a.csv.gz", "a,b\n", "," * 2000 + "\n", "line 2 has over 1,000 cells"),
         ("a.csv.gz", "a,b\n", "\n", "blank rows"),
+        ("a.csv.gz", "a,b\n", " " * 9999 + "\n", "blank characters"),
         ("a.jsonl.gz", "{}\n", " ", "blank characters"),
         ("a.jsonl.gz", "", "\n", "blank characters"),
     ],
 )
 def test_a_file_that_unpacks_to_too_much_is_refused_before_its_end(name, start, filler, limit, tmp_path, monkeypatch):
-    for module, constant in ((tables, "MAX_ROW_CHARS"), (json_values, "MAX_RECORD_CHARS")):
+    for module, constant in ((tables, "MAX_ROW_CHARS"), (tables, "MAX_BLANK_CHARS"), (json_values, "MAX_RECORD_CHARS")):
         monkeypatch.setattr(module, constant, 1 << 21)
     for constant in ("MAX_CELLS", "MAX_BLANK_ROWS"):
         monkeypatch.setattr(tables, constant, 1000)
@@ -50,3 +53,18 @@ def test_a_file_that_unpacks_to_too_much_is_refused_before_its_end(name, start, 
     (tmp_path / name).write_bytes(packed[:-8])  # reading to the end would find it cut off
     with pytest.raises(UserError, match=f"{name}: .*{limit}"):
         list(read_records(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "read"),
+    [
+        ("a.jinja.gz", "", read_text),
+        ("a.txt.gz", "", lambda path: list(next(read_documents(path, None, None)))),
+        ("a.jsonl.gz", "{}\n{x", lambda path: list(read_records(path, on_bad=lambda fault: None))),
+    ],
+)
+def test_so_is_a_template_raw_text_or_a_bad_record(name, start, read, tmp_path, monkeypatch):
+    monkeypatch.setattr(json_values, "MAX_RECORD_CHARS", 1 << 20)
+    (tmp_path / name).write_bytes(gzip.compress(start.encode() + b"\n" * 2**23, compresslevel=1)[:-8])
+    with pytest.raises(UserError, match=f"{name}: .*characters.*the limit"):
+        read(tmp_path / name)

@@ -1,7 +1,6 @@
 """Saves a run's checkpoints and exports its model, in the background, and says when a checkpoint is due."""
 
 import logging
-import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from functools import partial
 from typing import Self
 
 from shardtune.configs.errors import RunError, first_line
-from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.background import Background
 from shardtune.trainers.checkpoints.draft import Draft, given_up
 from shardtune.trainers.checkpoints.exporter import Export, Exporter
@@ -47,8 +45,7 @@ class Checkpointer:
         if self.ranks.is_main:
             if self.settings.save_checkpoints:
                 self.room.check_at_start()
-            with replacing(self.folder.description, as_folder=True) as draft:
-                self.engine.task.describe_model(self.engine.module, draft)
+            self.folder.description.write(partial(self.engine.task.describe_model, self.engine.module))
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *details: object) -> None:
@@ -57,7 +54,7 @@ class Checkpointer:
         if failure is not KeyboardInterrupt:
             self.background.last.exception()
         if self.ranks.is_main:
-            shutil.rmtree(self.folder.description, ignore_errors=True)
+            self.folder.description.remove()
 
     def save_if_due(self, ends_epoch: bool) -> None:
         interval, minutes = self.settings.checkpoint_interval, self.settings.checkpoint_minutes
@@ -79,9 +76,9 @@ class Checkpointer:
             self.room.make()
             try:
                 snapshot = take_snapshot(self.engine, self.folder.checkpoints.draft(self.progress.step))
-                logs = {path.name: path.read_bytes() for path in self.folder.logs if self.ranks.is_main}
             except OSError as error:
                 raise given_up(self.folder.checkpoints.draft(self.progress.step), error) from error
+            logs = {lines.path.name: bytes(lines.content) for lines in self.folder.logs}
             copy = None if in_place else self._copied(snapshot)
             draft = Draft(self.folder, deepcopy(self.state), logs, copy or snapshot, self.postbox)
             self.saving = self.background.start(partial(self._write, draft, clock, clock() if copy else None))
@@ -93,7 +90,7 @@ class Checkpointer:
         """Start making model/ of this step's weights. A failure is only warned of, until `finish`."""
         with self._holding_up() as clock:
             self._on_all_ranks(self.exporting.result)
-            export = Export(deepcopy(self.progress), self.engine.full_weights())
+            export = Export(deepcopy(self.progress), self.engine.full_weights(), self.engine.trained_names)
             # Merging loads a model, which changes the random state and the default type of all threads.
             in_place |= self.settings.use_lora and self.settings.merge_lora
             if not in_place and (lack := self.room.lack_on_host(self.room.model_bytes * self.ranks.is_main)):

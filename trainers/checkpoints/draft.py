@@ -41,7 +41,7 @@ class Draft:
                     raise OSError(part["failure"])
                 listing.sizes |= part["sizes"]
                 listing.checksums |= part["checksums"]
-            listing.copy(self.folder.description, listing.folder / DESCRIPTION)
+            self.folder.description.copy_to(listing.folder / DESCRIPTION)
             for name, lines in self.logs.items():
                 with listing.writing(listing.folder / name) as file:
                     file.write(lines)

@@ -2,9 +2,7 @@
 
 import logging
 import math
-import shutil
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
@@ -12,6 +10,7 @@ from torch import Tensor
 from shardtune.configs.errors import RunError, first_line, in_units
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.atomic import link_folder
+from shardtune.trainers.checkpoints.finite import refuse_not_finite
 from shardtune.trainers.checkpoints.folder import Checkpoint
 from shardtune.trainers.checkpoints.listing import Listing, files_in
 from shardtune.trainers.checkpoints.model_folder import write_model
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 class Export:
     progress: TrainState
     weights: dict[str, Tensor]
+    trained: set[str]
 
 
 class Exporter:
@@ -85,9 +85,9 @@ class Exporter:
         if (free := free_in(folder.parent)) < self.room.model_bytes:
             needed = in_units(self.room.model_bytes)
             raise RunError(f"Cannot write {folder}: it needs {needed}, and --output_dir has {in_units(free)} free.")
-        describe = partial(shutil.copytree, self.folder.description, dirs_exist_ok=True)
+        refuse_not_finite(export.weights, export.trained, export.progress.step)
         try:
-            return write_model(self.settings, describe, export.weights, export.progress.step, folder)
+            return write_model(self.settings, self.folder.description.copy_to, export.weights, folder)
         except RunError:
             raise
         except Exception as error:

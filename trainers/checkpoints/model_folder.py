@@ -6,20 +6,16 @@ from pathlib import Path
 from safetensors import SafetensorError
 from torch import Tensor
 
-from shardtune.configs.errors import RunError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.listing import Listing, files_in
-from shardtune.trainers.distributed.weights import is_finite
 from shardtune.trainers.tasks import TASKS
 
 
 def write_model(
-    settings: TrainSettings, describe: Callable[[Path], object], weights: dict[str, Tensor], step: int, folder: Path
+    settings: TrainSettings, describe: Callable[[Path], object], weights: dict[str, Tensor], folder: Path
 ) -> dict[str, str]:
     """Give the checksums of the files, which are safely on disk."""
-    if name := next((name for name, tensor in weights.items() if not is_finite(tensor)), None):
-        raise RunError(f"The weights at step {step} are not finite, and were not exported. The first such is {name}.")
     with replacing(folder, as_folder=True) as draft:
         describe(draft)
         try:

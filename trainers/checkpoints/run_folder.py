@@ -6,13 +6,16 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from shardtune.configs.errors import UserError
 from shardtune.data.storage.atomic import link_folder, lock_folder, replacing, write_json, writing
+from shardtune.trainers.checkpoints.description import Description
 from shardtune.trainers.checkpoints.folder import Checkpoint, CheckpointFolder
 from shardtune.trainers.checkpoints.listing import Listing, fault_of
+from shardtune.trainers.checkpoints.log_file import LogFile
 from shardtune.trainers.checkpoints.state import STATE, RunState
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.train_state import TrainState
@@ -31,15 +34,13 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.model = path / "model"
-        self.description = path / f".{DESCRIPTION}"
-        """A job describes its model once, as the background cannot ask a model that is being trained."""
+        self.description = Description(path / f".{DESCRIPTION}")
         self.checkpoints = CheckpointFolder(path / "checkpoints")
         self.report = path / "report.html"
         self.paths = path / "paths.json"
         self.metrics = path / "metrics.jsonl"
         self.generations = path / "generations.jsonl"
-        self.logs = self.metrics, self.generations
-        """The files that grow with the run, so a checkpoint keeps a copy of each."""
+        self.logs = LogFile(self.metrics), LogFile(self.generations)
 
     @classmethod
     def new(cls) -> Self:
@@ -106,16 +107,20 @@ class RunFolder:
                 self.checkpoints.set_aside(path)
         self.checkpoints.rewind(state.progress.step)
         for lines in self.logs:
-            with writing(lines):
-                lines.write_bytes((checkpoint.folder / lines.name).read_bytes() if checkpoint else b"")
+            with writing(lines.path):
+                lines.start_with((checkpoint.folder / lines.path.name).read_bytes() if checkpoint else b"")
         if checkpoint and (checkpoint.folder / BEST).is_dir():
+            is_ample = shutil.disk_usage(self.path).free > 2 * sum(checkpoint.state.files.values())
+            copy = partial(shutil.copytree, dirs_exist_ok=True) if is_ample else link_folder  # links share a bad block
             with replacing(self.model, as_folder=True) as draft:
-                link_folder(checkpoint.folder / BEST, draft)
+                copy(checkpoint.folder / BEST, draft)
 
     def end(self, state: RunState) -> None:
         listing = Listing(self.path)
+        for lines in self.logs:
+            lines.rewrite()
         with writing(self.path):
-            listing.add(filter(Path.exists, [*self.model.glob("*.safetensors"), *self.logs]))
+            listing.add([*self.model.glob("*.safetensors"), self.metrics, self.generations])
         state.model_copy(update={"files": listing.sizes, "checksums": listing.checksums}).write(self.path / STATE)
 
     def changed_since(self, end: RunState) -> list[Path]:
@@ -124,3 +129,13 @@ class RunFolder:
         for name in filter(faults.get, faults):
             log.warning("%s is not as the run left it: it %s.", self.path / name, faults[name])
         return [self.path / name for name, fault in faults.items() if fault]
+
+
+def check_exported(model: Path) -> None:
+    """Refuse weights that are not as their finished run left them. `model` is their folder, or the run's."""
+    run = model.absolute().parent if model.name == "model" else model
+    if (state := RunState.in_folder(run)) is None:
+        return
+    for name, checksum in state.checksums.items():
+        if name.startswith("model/") and (fault := fault_of(run / name, state.files[name], checksum)):
+            raise UserError(f"{run / name} {fault}. Give the run's `train` command again, which exports it anew.")

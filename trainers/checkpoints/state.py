@@ -1,7 +1,6 @@
 """What a run must remember besides tensors, and which settings may change when it goes on."""
 
 import hashlib
-import json
 import os
 from pathlib import Path
 from typing import Any, Self
@@ -13,9 +12,7 @@ from shardtune.configs.hub import at_revision
 from shardtune.configs.text import reading
 from shardtune.configs.train import ModelSettings, TrainSettings
 from shardtune.configs.wandb_project import if_valid
-from shardtune.data.storage.atomic import write_json
-from shardtune.data.storage.checksums import Checksum
-from shardtune.data.storage.versioned import NewerFormat, Versioned
+from shardtune.data.storage.versioned import OWN_CHECKSUM, Manifest, NewerFormat
 from shardtune.trainers.tasks.features import EarlyFeatureSettings
 from shardtune.trainers.train_state import TrainState
 
@@ -38,7 +35,7 @@ _FREE_TO_CHANGE = {
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
-class RunState(Versioned):
+class RunState(Manifest):
     """The step count stands for the position in the data and in the schedule, which are functions of it."""
 
     model_config = ConfigDict(frozen=True)
@@ -63,15 +60,10 @@ class RunState(Versioned):
 
     @classmethod
     def parse(cls, stored: dict[str, Any], path: Path) -> Self:
-        state, content = super().parse(stored, path), dict(stored)
-        own = content.pop("checksum", None)
-        if (own or "checksums" in content) and own != _checksum_of(content):
-            raise UserError(f"{path} does not match its checksum.")
+        state = super().parse(stored, path)
+        if "checksums" in stored and OWN_CHECKSUM not in stored:
+            raise UserError(f"{path} has lost its checksum.")
         return state
-
-    def write(self, path: Path) -> None:
-        content = self.model_dump()
-        write_json(path, content | {"checksum": _checksum_of(content)})
 
     @property
     def run_id(self) -> str:
@@ -86,6 +78,11 @@ class RunState(Versioned):
             raise
         except UserError:
             return None
+
+    @classmethod
+    def of_model(cls, model: str) -> Self | None:
+        """That of the run that exported `model`, which is its folder or the run's."""
+        return cls.in_folder(Path(model)) or cls.in_folder(Path(model).parent) if Path(model).is_dir() else None
 
     def train_settings(self) -> TrainSettings:
         """A run from before --lora_experts adapted none, and one from before --missing_values read tables otherwise."""
@@ -131,10 +128,6 @@ def model_digest(settings: ModelSettings) -> str:
             for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.hexdigest()[:16]
-
-
-def _checksum_of(content: dict[str, Any]) -> str:
-    return Checksum(json.dumps(content).encode()).hexdigest()
 
 
 def _shown(value: object) -> str:

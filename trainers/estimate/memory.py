@@ -30,6 +30,8 @@ class Footprint:
     """The chunks' gradients are summed in a copy of the head in fp32."""
     repeated_token_flops: float = 0
     """For each token that is shared, the arithmetic that is done for it again, by layers that run on whole paths."""
+    example_rows: int = 1
+    """The rows that an example may fill. It is never parted, whatever --batch_size says."""
     paths: FastPaths = field(default_factory=FastPaths)
     """The paths that all this is worked out for."""
 
@@ -93,6 +95,7 @@ def memory_of(
         gradients += model.trained * summed
 
     per_row = model.row_recomputed_bytes if settings.activation_checkpointing else model.row_activation_bytes
-    logits = min(batch_size * model.row_logit_bytes, model.chunk_logit_bytes) + model.head_gradient_bytes
+    rows = max(batch_size, model.example_rows)
+    logits = min(rows * model.row_logit_bytes, model.chunk_logit_bytes) + model.head_gradient_bytes
     scratch = max(update, bucket * summed + own * weight * (zero["stage"] < 3))
-    return Memory(weights, gradients + in_flight, optimizer, batch_size * per_row, logits, scratch, offloaded)
+    return Memory(weights, gradients + in_flight, optimizer, rows * per_row, logits, scratch, offloaded)

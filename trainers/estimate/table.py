@@ -28,7 +28,8 @@ def lines(estimate: Estimate) -> list[str]:
     for name, row in values["estimates"].items():
         fits, mark = "yes" if row["fits"] else "no", "*" if name == estimate.settings.deepspeed else " "
         cells = [fits if column == "fits" else f"{row[f'{column}_bytes'] / GIB:.1f}" for column in _COLUMNS]
-        time = "-" if row["seconds"] is None else str(timedelta(seconds=round(row["seconds"])))
+        is_timed = row["seconds"] is not None and row["seconds"] < timedelta.max.total_seconds()
+        time = str(timedelta(seconds=round(row["seconds"]))) if is_timed else "-"
         table.append([f"{mark} {name}", *cells, time])
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     trained = f", {model.trained:,} of them trained" * (model.trained != model.parameters)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -48,7 +49,8 @@ def write_array(
 def write_table(outputs: Iterator[Tensor], target: Target, keys: list[str] | None, settings: PredictSettings) -> None:
     guarded = 0
     with _text_file(settings.output) as file:
-        writer = csv.writer(file, lineterminator="\n")
+        # The writer quotes a cell for the characters of its own line end, so that has both.
+        writer = csv.writer(SimpleNamespace(write=lambda line: file.write(line.removesuffix("\r\n") + "\n")))
         for row in _table_rows(outputs, target, keys, settings.probabilities):
             cells = row if settings.exact_text else [f"'{it}" if _FORMULA.match(it) else it for it in row]
             guarded += cells != row

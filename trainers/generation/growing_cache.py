@@ -38,5 +38,5 @@ def grow_in_place(cache: Cache) -> None:
     """Layers of other kinds, with a window or a recurrent state, stay small as they are."""
     for index, layer in enumerate(cache.layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            cache.layers[index] = GrowingLayer()
+            cache.layers[index] = GrowingLayer()  # type: ignore[no-untyped-call]
             vars(cache.layers[index]).update(vars(layer))

@@ -16,6 +16,7 @@ from shardtune.data.dialogue.render.encoding import any_of
 from shardtune.data.dialogue.render.parsing import Reply
 from shardtune.data.io.progress import progress
 from shardtune.data.storage.checksums import Checksum
+from shardtune.trainers.checkpoints.run_folder import check_exported
 from shardtune.trainers.checkpoints.state import model_digest
 from shardtune.trainers.distributed.backends import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
@@ -39,6 +40,7 @@ def run_generation(settings: GenerateSettings) -> dict[str, Any]:
         journal = held.enter_context(open_journal(settings.output, job)) if ranks.is_main else None
         if settings.prompts_only:
             return ranks.from_main(exam.write_prompts)
+        ranks.from_main(lambda: check_exported(exam.model.folder))
         stop_ids = _make_replies(exam, requests, journal, ranks)
         return ranks.from_main(lambda: _conclude(exam, journal.replies if journal else {}, stop_ids))
 

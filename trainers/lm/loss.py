@@ -111,7 +111,10 @@ class _Summed(torch.autograd.Function):
             torch.zeros_like(each, dtype=torch.float32) if each is not None and is_trained else None
             for each, is_trained in zip((head_VH, bias_V), ctx.needs_input_grad[1:3], strict=True)
         )
-        by_term = [hidden_MH, labels_M, of_hidden_MH] + ([] if weights_M is None else [weights_M])
+        by_term, ctx.unit = [hidden_MH, labels_M, of_hidden_MH], 1
+        if weights_M is not None and len(weights_M):  # fp16 has room only for weights near 1
+            ctx.unit = weights_M.abs().max().clamp(min=torch.finfo(weights_M.dtype).tiny)
+            by_term.append(weights_M / ctx.unit)
         for hidden, labels, of_hidden, *weights in of.chunks(len(head_VH), *by_term):
             terms = of.in_training if len(labels) > 1 else loss_and_gradient  # sizes 0 and 1 would each need a graph
             labels = labels.clone()  # and so would a view
@@ -128,12 +131,14 @@ class _Summed(torch.autograd.Function):
                 of_bias_V += of_logits_MP[:, : len(head_VH)].sum(0, dtype=torch.float32)
             del of_logits_MP  # before the next chunk's are made
         ctx.gradients = of_hidden_MH, of_head_VH, of_bias_V
-        return total
+        return total.mul_(ctx.unit)
 
     @staticmethod
     def backward(ctx: Any, *factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        scaled = (each if each is None else each.mul_(factor[0]).to(gradients[0].dtype) for each in gradients)
+        scaled = (
+            each if each is None else each.mul_(factor[0] * ctx.unit).to(gradients[0].dtype) for each in gradients
+        )
         return *scaled, None, None, None
 
 

@@ -98,15 +98,16 @@ class DialogueTask(LanguageTask):
         facts = counts.model_dump(include=_SHOWN_COUNTS) | {"notes": self._notes()}
         facts |= {"expansion_factor": expansion, "train_tokens": tokens, "train_tokens_computed": computed}
         made_by = self.settings.objective or self.settings.extractor
+        in_all = "Tokens in all sources" if self.mixture else "Tokens an epoch"
         lines = [
             f"Data: {counts.items:,} items in {counts.conversations:,} conversations -> {train + val:,} {self.unit} "
             f"({made_by}, expansion x{expansion:.2f}): {train:,} train, {val:,} validation",
             self._losses(),
-            f"Tokens an epoch: {tokens:,} one by one, {'about ' * (train > self._samples_to_measure)}{computed:,} "
+            f"{in_all}: {tokens:,} one by one, {'about ' * (train > self._samples_to_measure)}{computed:,} "
             f"after sharing (x{tokens / computed:.2f})",
         ]
         if not layout.trees:
-            lines[-1] = f"Tokens an epoch: {tokens:,}, with nothing shared"
+            lines[-1] = f"{in_all}: {tokens:,}, with nothing shared"
         has_more = counts.derivable_from_messages or counts.derivable >= counts.items
         if whole := self.lengths.to_keep(1):
             facts["max_length_to_keep"] = {"95%": self.lengths.to_keep(0.95) or self.settings.max_length, "all": whole}
@@ -121,8 +122,18 @@ class DialogueTask(LanguageTask):
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
         return [
             *self.counts.notes(self.settings, as_pairs=self.group_size > 1),
-            *filter(None, [self.lengths.advice(positions)]),
+            *filter(None, [self.lengths.advice(positions), self._note_on_weights()]),
         ]
+
+    def _note_on_weights(self) -> str:
+        """A field of that name may be about something else."""
+        weights = self.train.rows["weight"][self.train.rows["weight"] != 1]
+        if not len(weights):
+            return ""
+        return (
+            f"{len(weights):,} {self.unit} count by their weight, from {weights.min():g} to {weights.max():g}. "
+            "--columns weight=none ignores that field."
+        )
 
     @cached_property
     def _samples_to_measure(self) -> int:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.train import EvalSettings, ReferenceSettings, TrainSettings
 from shardtune.data.examples import Batch
 from shardtune.data.mixture import source_names
 from shardtune.data.tokenizer import load_tokenizer
@@ -59,7 +59,8 @@ class LanguageTask(Task):
             and not (is_scored or adapter_folder.whole_tables(model))
             and not adapter_folder.trained_tokens(model).issuperset(self.vocabulary.special_ids)
         )
-        if rows_stay_frozen or (self.vocabulary.new_ids and (is_adapter or is_scored)):
+        may_grow = not is_adapter and (not is_scored or isinstance(self.settings, ReferenceSettings))
+        if rows_stay_frozen or (self.vocabulary.new_ids and not may_grow):
             merge = ", or first merge the adapter with `export --model`" * (not is_scored)
             raise UserError(f"{model} was not trained with all of these --special_tokens. Leave them out{merge}.")
 

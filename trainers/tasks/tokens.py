@@ -47,12 +47,13 @@ class TokensTask(LanguageTask):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        self.corpora, val_streams = open_sources(settings, self.vocab_size, lambda: self.tokenizer)
+        self.corpora, self.validated = open_sources(settings, self.vocab_size, lambda: self.tokenizer)
         self.manifests = {path: each for corpus in self.corpora for path, each in corpus.manifests.items()}
         self.has_tokenizer = self._find_tokenizer()
         if self.has_tokenizer:
             self._check_tokenizer()
 
+        val_streams = [corpus.val for corpus in self.validated]
         shape, seed = (settings.max_length, self.vocab_size), settings.seed if settings.shuffle else None
         cap = _VAL_TOKENS if settings.eval_steps is None else settings.eval_steps * settings.total_batch_size
         limit = cap and max(cap // settings.max_length // len(val_streams), 1)

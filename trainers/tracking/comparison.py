@@ -14,7 +14,7 @@ from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.tracking.pages import chart, points, read_lines, render_page
-from shardtune.trainers.tracking.scores import Scored, current_scores
+from shardtune.trainers.tracking.scores import FileScores, current_scores
 
 _OF_EACH_RUN = ("output_dir", "wandb_run_name")
 _SPEEDS = {"samples a second": "train/samples_per_second", "tokens a second": "train/tokens_per_second"}
@@ -27,7 +27,7 @@ class ComparedRun:
     name: str
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
-    scores: dict[str, Scored]
+    scores: dict[str, FileScores]
 
     @classmethod
     def read(cls, folder: Path, name: str) -> Self:
@@ -66,8 +66,10 @@ class Comparison:
         names = {key: scored.data for run in self.runs for key, scored in run.scores.items()}
         namesakes = Counter(names.values())
         names = {key: name if namesakes[name] == 1 else f"{name} ({key[:6]})" for key, name in names.items()}
-        settings = _by_row([run.settings | run.drawings(names) for run in self.runs])
+        settings = _by_row([run.settings for run in self.runs])
         self.differing = {name: row for name, row in settings.items() if any(value != row[0] for value in row)}
+        drawings = _by_row([run.drawings(names) for run in self.runs])
+        self.differing |= {name: row for name, row in drawings.items() if len(set(row) - {None}) > 1}
         self.results = _by_row([run.results(names) for run in self.runs])
 
     def as_json(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ SCORES = "scores.json"
 _DRAWING = ("temperature", "top_p", "top_k", "max_new_tokens")
 
 
-class Scored(BaseModel):
+class FileScores(BaseModel):
     data: str
     """The test file's name."""
     weights: str
@@ -35,7 +35,7 @@ class Scored(BaseModel):
 class RunScores(Versioned):
     mend = "Remove it, and run `generate` again."
 
-    by_data: dict[str, Scored] = {}
+    by_data: dict[str, FileScores] = {}
     """The latest scores on each test file, by a digest of its content."""
 
     @classmethod
@@ -43,7 +43,7 @@ class RunScores(Versioned):
         return cls.read(folder / SCORES) if (folder / SCORES).is_file() else cls()
 
 
-def current_scores(run_folder: Path) -> dict[str, Scored]:
+def current_scores(run_folder: Path) -> dict[str, FileScores]:
     """Those of the model that the run has now."""
     kept = RunScores.of_run(run_folder).by_data
     weights = _weights_of(run_folder) if kept and (run_folder / "model").is_dir() else None
@@ -65,7 +65,7 @@ def keep_scores(settings: GenerateSettings, files: Sequence[Path], run_folder: P
         if run := RunState.in_folder(run_folder):
             key = Checksum("".join(content_digest(file, settings.cache_dir) for file in files).encode()).hexdigest()
             drawing = ", ".join(f"{name} {getattr(settings, name)}" for name in _DRAWING)
-            scored = Scored(data=data, weights=_weights_of(run_folder), drawing=drawing, scores=result["scores"])
+            scored = FileScores(data=data, weights=_weights_of(run_folder), drawing=drawing, scores=result["scores"])
             RunScores(by_data=RunScores.of_run(run_folder).by_data | {key: scored}).write(run_folder / SCORES)
     except RunError as error:
         log.warning("The scores are not kept with the run. %s", error)

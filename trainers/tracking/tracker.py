@@ -1,17 +1,15 @@
 """Where a run's metrics go: metrics.jsonl, the console and wandb."""
 
-import json
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Self
 
 from shardtune.configs.errors import first_line
 from shardtune.data.io.progress import progress
-from shardtune.data.storage.atomic import write_json, writing
+from shardtune.data.storage.atomic import write_json
 from shardtune.trainers.checkpoints.run_folder import RunFolder
 from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.fast_paths import FastPaths
@@ -45,6 +43,7 @@ class Tracker:
 class MainTracker(Tracker):
     def __init__(self, plan: Plan, paths: FastPaths, folder: RunFolder, state: RunState) -> None:
         self.plan, self.paths, self.folder, self.state = plan, paths, folder, state
+        self.metrics, self.generations = folder.logs
         self.after_probe = late_work_so_far()
         write_json(folder.paths, asdict(paths))
         settings = plan.settings
@@ -64,7 +63,7 @@ class MainTracker(Tracker):
     def record(self, step: int, epoch: int, metrics: Mapping[str, float]) -> None:
         row = {"step": step, "epoch": epoch, **metrics}
         as_json = {name: value if math.isfinite(value) else None for name, value in row.items()}
-        _append(self.folder.metrics, as_json)
+        self.metrics.append(as_json)
         self.wandb.log(row)
 
         if "train/loss" in metrics:
@@ -78,7 +77,7 @@ class MainTracker(Tracker):
         for sample in samples:
             when = f"after step {step}" if step else "before training"
             log.info("%s: %r -> %r (reference: %r)", when, sample["prompt"], sample["text"], sample["reference"])
-            _append(self.folder.generations, {"step": step, **sample})
+            self.generations.append({"step": step, **sample})
         if samples:
             self.wandb.log_table(_SAMPLES, step, samples)
 
@@ -95,15 +94,10 @@ class MainTracker(Tracker):
 
     def _log_again(self, first_step: int) -> None:
         tables = defaultdict(list)
-        for sample in map(json.loads, self.folder.generations.read_bytes().splitlines()):
+        for sample in self.generations.rows():
             tables[sample.pop("step")].append(sample)
-        for row in map(json.loads, self.folder.metrics.read_bytes().splitlines()):
+        for row in self.metrics.rows():
             if (step := row["step"]) >= first_step:
                 if step in tables:
                     self.wandb.log_table(_SAMPLES, step, tables[step])
                 self.wandb.log({name: math.nan if value is None else value for name, value in row.items()})
-
-
-def _append(path: Path, row: Mapping[str, object]) -> None:
-    with writing(path), path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row) + "\n")

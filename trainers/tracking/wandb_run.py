@@ -10,7 +10,7 @@ from typing import Any, Literal
 import wandb
 
 from shardtune.configs.errors import first_line
-from shardtune.configs.wandb_project import entity_and_project
+from shardtune.configs.wandb_project import entity_and_project, if_valid
 from shardtune.trainers.tracking.wandb_messages import WandbMessages
 from shardtune.trainers.tracking.wandb_parts import (
     WandbPart,
@@ -50,7 +50,9 @@ class WandbRun:
         if not enabled:
             return
         with _warning("wandb cannot start"), _withheld("WANDB_PROJECT") as usual_project:  # wandb refuses TEAM/NAME
-            entity, project = entity_and_project(project or usual_project or "shardtune")
+            if usual_project and not (project or if_valid(usual_project)):
+                log.warning("$WANDB_PROJECT is no project's name, so the run goes to the project shardtune.")
+            entity, project = entity_and_project(project or if_valid(usual_project) or "shardtune")
             name = name or os.environ.get("WANDB_NAME") or folder.name
             root = os.environ.get("WANDB_DIR") or folder
             if run := _open(id=run_id, entity=entity, project=project, name=name, dir=root, config=dict(config)):

@@ -128,15 +128,17 @@ def _guesses(records: Sequence[Fields]) -> Iterator[Mapping[str, str | None]]:
     asks, answers = next(iter(table.named(_ASKS)), None), table.named(_ANSWERS)
     chosen, rejected = records[0].find(*CHOSEN), records[0].find(*REJECTED)
     better, worse = chosen or next(iter(table.named(_BETTER)), None), rejected or next(iter(table.named(_WORSE)), None)
+    logs = [log for log in _logs(records) if log.get("messages", "") not in (chosen, rejected) or not rejected]
     if better and worse:
-        yield {"prompt": asks or table.longest(better, worse) or "", "chosen": better, "rejected": worse}
-    logs = list(_logs(records))
+        sides = {"chosen": better, "rejected": worse}
+        yield from ({**log, **sides} for log in logs if log.get("role") and "messages" in log)
+        yield {"prompt": asks or table.longest(better, worse) or "", **sides}
     yield from (log for log in logs if log.get("role"))
-    yield {"prompt": asks, "completion": next((name for name in answers if name != asks), None)}
+    yield {"prompt": asks, "completion": next((name for name in answers if name not in (asks, rejected)), None)}
     yield from (log for log in logs if not log.get("role"))
 
     speaker = table.stated_speaker()
-    texts = [name for name in table.texts if name != speaker]
+    texts = [name for name in table.texts if name not in (speaker, rejected)]
     content = table.longest(speaker)
     conversation = table.conversation(speaker, content)
     rows: dict[str, str | None] = {
@@ -147,7 +149,7 @@ def _guesses(records: Sequence[Fields]) -> Iterator[Mapping[str, str | None]]:
     rows |= table.links() or {"turn": (conversation and table.turn(conversation, rows["role"])) or ""}
     if (speaker and (conversation or len(texts) < 2)) or (len(texts) < 2 and (conversation or "parent_id" in rows)):
         yield rows
-    if len(pair := texts if len(texts) > 1 else table.worded[-2:]) > 1:
+    if len(pair := texts if len(texts) > 1 else [name for name in table.worded if name != rejected][-2:]) > 1:
         yield {"prompt": pair[0], "completion": pair[-1]}
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from shardtune.data.dialogue.formats.calls import read_calls, read_tools, read_written_calls
-from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
+from shardtune.data.dialogue.formats.fields import NO_FIELD, Fields, as_json, shown
 from shardtune.data.dialogue.formats.speakers import CALL_ROLES, Speaker, cast, role_of, spelling_of, stated_speaker
 from shardtune.data.dialogue.formats.spellings import CONTENT, LABEL
 from shardtune.data.dialogue.items import Item, Person, ToolCall, Turn
@@ -111,7 +111,7 @@ def _parts(parts: list[object], path: str) -> tuple[str, str, tuple[ToolCall, ..
 
 
 def _read_weight(fields: Fields, *names: str) -> float:
-    if not (name := fields.filled(*names)):
+    if not (name := fields.filled(*names)) or fields.column(name) == NO_FIELD:
         return 1.0
     written = str(fields.take(name)).strip().lower()
     with suppress(ValueError):
@@ -127,7 +127,12 @@ def stated_weight(fields: Fields) -> float:
 
 
 def _weight(message: Fields) -> float:
-    return 0.0 if is_labelled_false(message) else _read_weight(message, "weight", "loss_weight", "train", "loss")
+    """`train` and `loss` only switch a reply on or off."""
+    if is_labelled_false(message):
+        return 0.0
+    if message.filled("weight", "loss_weight"):
+        return _read_weight(message, "weight", "loss_weight")
+    return float(_read_weight(message, "train", "loss") > 0)
 
 
 def _joint(first: float, second: float) -> float:

@@ -20,10 +20,14 @@ from shardtune.data.dialogue.formats.spellings import (
 )
 from shardtune.data.dialogue.formats.transcripts import is_chat, read_transcript
 from shardtune.data.dialogue.formats.unused import unused_fields
-from shardtune.data.dialogue.items import Dropped, Item
+from shardtune.data.dialogue.items import Dropped, Item, Turn
 
 _MARKS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_HOLDS_MESSAGES = r"""\s*(\[\s*)?\{\s*['"](role|content|from|value)['"]"""
+_HOLDS_MESSAGES = (
+    r"""(?is)\s*(\[\s*)?\{\s*(?=['"](role|content|from|value)['"])"""
+    r""".*['"](role|from)['"]\s*:\s*['"](user|human|assistant|gpt|bot|model|system)['"]"""
+)
+"""A reply may be JSON itself, so a speaker must be in it."""
 
 
 def is_preference(record: Fields) -> bool:
@@ -35,7 +39,7 @@ def is_preference(record: Fields) -> bool:
     if takes_a_side or any(map(record.is_renamed, (*ANSWER, "continuation"))):
         return False
     is_mark = str(record.values[chosen]).strip().lower() in _MARKS
-    return not is_mark or bool(rejected and not record.filled(*ANSWER, *MESSAGES))
+    return not is_mark or bool(rejected and not _has_answer(record))
 
 
 def is_unchosen(record: Fields) -> bool:
@@ -49,19 +53,38 @@ def read_preference(record: Fields, target_speaker: str) -> Item:
 
 def read_pair(record: Fields, target_speaker: str) -> Item | Dropped:
     """The sides are the first replies in which the two conversations differ. What follows those is left out."""
-    names = record.require(*CHOSEN), record.require(*REJECTED)
+    names = record.require(*CHOSEN), record.find(*REJECTED) or REJECTED[0]
+    if not all(map(record.filled, names)):
+        return "no_pair"
     chosen, rejected = (_read_side(record, side, other, target_speaker) for side, other in (names, names[::-1]))
-    better, worse = ([*side.context, side.reply] for side in (chosen, rejected))
-    differing = (at for at, turns in enumerate(zip(better, worse, strict=False)) if turns[0] != turns[1])
-    at = next(differing, min(len(better), len(worse)) - 1)
-    if chosen.person != rejected.person or {better[at].role, worse[at].role} != {"assistant"}:
+    better, worse = chosen.turns, rejected.turns
+    both = list(zip(better, worse, strict=False))
+    replies = [at for at, (turn, _) in enumerate(both) if turn.role == "assistant"]
+    differing = [at for at, (one, other) in enumerate(both) if _essence(one) != _essence(other)]
+    at = next(iter(differing or replies[-1:]), None)
+    if at is not None and (chosen.person != rejected.person or at not in replies or worse[at].role != "assistant"):
         return "sides_differ_in_prompt"
-    return chosen.until(at)._replace(rival=worse[at], tail=(*better[at + 1 :], *worse[at + 1 :], *chosen.tail))
+    if at is None or worse[at].is_blank:
+        return "no_pair"
+    tail = (*better[at + 1 :], *worse[at + 1 :])
+    return chosen._replace(context=better[:at], reply=better[at], rival=worse[at]._replace(weight=1.0), tail=tail)
 
 
 def verdict(record: Fields) -> str:
     """The record's label in lower case, or "" if it has none."""
     return record.label(record.find(*LABEL)).lower()
+
+
+def _has_answer(record: Fields) -> bool:
+    """Whether the record has a reply besides its sides."""
+    name = record.filled(*MESSAGES)
+    last = read_log(Fields(record.values, "", record.renames), name)[-1:] if name else []
+    return bool(record.filled(*ANSWER)) or any(_role(message) != "user" for message in last)
+
+
+def _essence(turn: Turn) -> tuple[str, ...]:
+    """Two copies of a turn may differ in their spacing, weights and the ids of their calls."""
+    return turn.role, turn.words, turn.reasoning.strip()
 
 
 def _read_side(record: Fields, side: str, other: str | None, target_speaker: str) -> Item:
@@ -116,6 +139,8 @@ def _joined(prompt: list[Fields], reply: list[Fields]) -> list[Fields]:
         return [*prompt[: asked.index(answered[0])], *reply]
     if len(prompt) == 1 and asked[0] in answered[:-1]:
         return reply
+    if len(reply) > 1 and _role(reply[0]) in ("system", "user") and not any(map(_is_reply, prompt)):  # reworded
+        return [message for message in prompt if _role(message) == "system" != _role(reply[0])] + reply
     ends_with_reply = asked[-1:] == answered and _is_reply(prompt[-1])
     return prompt if ends_with_reply else prompt + reply
 
@@ -134,7 +159,11 @@ def _parted(record: Fields, side: str, other: str | None) -> list[Fields]:
 
 
 def _is_reply(message: Fields) -> bool:
-    return role_of(message.label(message.find(*SPEAKER))) == "assistant"
+    return _role(message) == "assistant"
+
+
+def _role(message: Fields) -> str | None:
+    return role_of(message.label(message.find(*SPEAKER)))
 
 
 def _words(message: Fields) -> str:

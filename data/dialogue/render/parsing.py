@@ -58,7 +58,7 @@ def _shapes(writer: ReplyWriter, has_tools: bool) -> list[str]:
 
 
 def _common_end(texts: list[str]) -> str:
-    return commonprefix([text[::-1] for text in texts])[::-1]
+    return commonprefix([text[::-1] for text in texts])[::-1]  # noqa: RUF071
 
 
 def _written(writer: ReplyWriter, reply: Turn) -> str:

@@ -275,7 +275,15 @@ def test_a_seed_draws_each_persons_samples_and_without_one_the_first_stay():
 
 
 def test_profiles_can_be_kept_out_of_the_models_folder():
-    prompting = make([diary([1, 2])], ablation_config="profile_and_history").prepared.prompting
+    prompting = make([diary([1, 2]), diary([3], "Bo")], ablation_config="profile_and_history").prepared.prompting
     assert "Ann" in prompting.model_dump_json()
     assert not re.search("Ann|day", prompting.without_profiles().model_dump_json())
     assert prompting.without_profiles().person(None).task == "Be them."
+    described = make([messages("system: You are Ann.", "user: a", "assistant: b")]).prepared.prompting
+    assert "Ann" not in described.without_profiles().model_dump_json()
+
+
+def test_under_a_strategy_history_shows_a_label_also_where_it_is_the_answer():
+    items = ({"context": f"Film {day}?", "continuation": "positive", "timestamp": day} for day in (1, 2))
+    made = make([person("Ann", *items)], ablation_config="history_and_context", history_strategy="all_previous")
+    assert ["- positive" in prompt for prompt in made.prompts()] == [False, True]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from shardtune.trainers.checkpoints.listing import files_in, share_of
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.state import RunState
 from tests.support.jobs import Job, train
-from tests.support.mishaps import flip_byte
+from tests.support.mishaps import before_step, flip_byte
 from tests.support.same_run import assert_same_run
 from tests.support.tasks import flags_of
 
@@ -59,8 +60,9 @@ def test_a_change_to_any_file_is_found_by_exactly_one_rank(run):
 def test_no_flipped_bit_changes_a_state_unnoticed(run):
     path = at(run, 12) / "state.json"
     content, state = path.read_bytes(), RunState.in_folder(path.parent)
-    for offset in [content.index(word) + 1 for word in (b'"checksum"', b'"checksums"')] + [*range(0, len(content), 37)]:
-        path.write_bytes(content[:offset] + bytes([content[offset] ^ 1]) + content[offset + 1 :])
+    names = [content.index(word) + 1 for word in (b'"manifest_checksum"', b'"checksums"')]
+    for offset in [*names, content.index(b'"format_version": 1') + 18, *range(0, len(content), 37)]:
+        path.write_bytes(content[:offset] + bytes([content[offset] ^ 2]) + content[offset + 1 :])
         assert RunState.in_folder(path.parent) in (None, state)
 
 
@@ -113,6 +115,32 @@ def test_a_damaged_checkpoint_that_is_named_is_refused_and_a_runs_folder_falls_b
     assert (printed.status, OPTIMIZER in printed.err) == (2, True)
     printed = shardtune("export", checkpoint=run, output_dir="model")
     assert (OPTIMIZER in printed.err, "The model of step 11" in printed.out) == (True, True)
+
+
+def spoil_logs():
+    flip_byte(Path("live/metrics.jsonl"))
+    Path("live/generations.jsonl").unlink()
+
+
+def spoil_description():
+    flip_byte(Path("live/.description/config.json"))
+
+
+def test_damage_while_a_job_runs_gets_into_no_checkpoint(finished):
+    flags = finished[0] | {"output_dir": Path("live").absolute()}
+    stopped = Job(1, partial(before_step, 4, spoil_description), **flags).finish()
+    assert (stopped.statuses, "live/.description/config.json does not match" in stopped.output) == ([1], True)
+    resumed = train(1, partial(before_step, 7, spoil_logs), **flags)
+    assert_same_run(resumed, finished[1])
+    assert (at(resumed.folder, 12) / "metrics.jsonl").read_text() == (resumed.folder / "metrics.jsonl").read_text()
+    assert {path.stat().st_nlink for path in resumed.folder.rglob("*.safetensors")} == {1}
+
+
+def test_a_damaged_model_predicts_nothing(run, finished, shardtune):
+    flip_byte(run / "model/model.safetensors", 0.99)
+    for model in (run, run / "model"):
+        printed = shardtune("predict", model=model, data=finished[0]["data"])
+        assert (printed.status, "model.safetensors does not match its checksum" in printed.err) == (2, True)
 
 
 def test_a_finished_run_gets_its_model_and_metrics_back(run, finished):

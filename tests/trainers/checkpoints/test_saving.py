@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from shardtune.trainers.checkpoints import exporter, room
 from shardtune.trainers.checkpoints.folder import Checkpoint, CheckpointFolder
+from shardtune.trainers.checkpoints.log_file import LogFile
 from shardtune.trainers.checkpoints.partitions import Partitions
 from shardtune.trainers.checkpoints.snapshot import Snapshot
 from shardtune.trainers.distributed import deepspeed_private
@@ -29,6 +30,7 @@ from tests.support.tasks import flags_of
 pytestmark = pytest.mark.multiprocess
 
 UPDATE = "shardtune.trainers.engine.Engine.update"
+FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
 def lack_memory_on_one_rank():
@@ -98,14 +100,15 @@ def test_training_goes_on_beside_a_save_and_a_signal_waits_for_it(in_place):
 
 def have_no_room_for(*steps):
     """For a model of these steps anywhere, and for any trained one as model/."""
-    write_model = exporter.write_model
+    write = exporter.Exporter._write
 
-    def full(settings, describe, weights, step, folder):
-        if step in steps or (step and folder.name == "model"):
-            describe = partial(raise_error, OSError(errno.ENOSPC, "No space left on device"))
-        return write_model(settings, describe, weights, step, folder)
+    def full(own, export, folder):
+        with pytest.MonkeyPatch.context() as patch:
+            if (step := export.progress.step) in steps or (step and folder.name == "model"):
+                patch.setattr(exporter, "write_model", partial(raise_error, FULL))
+            return write(own, export, folder)
 
-    exporter.write_model = full
+    exporter.Exporter._write = full
 
 
 def raise_error(error, *arguments):
@@ -147,3 +150,26 @@ def test_what_is_not_finite_is_never_checkpointed(models, stage, kind, interval,
     assert f"at step {step} are not finite" in job.output
     assert f"The first such tensor is {tensor}. Go back to {at(job, 2)}" in job.output
     assert list(job.folder.glob("checkpoints/*")) == [at(job, 2)]
+
+
+def masked(input_shapes, output_shape):
+    network = torch.nn.Linear(*next(iter(input_shapes.values())), *output_shape)
+    network.register_buffer("bounds", torch.tensor([-math.inf, math.inf]))
+    return network
+
+
+def test_a_constant_may_be_infinite(models, shardtune):
+    run = train(**flags_of("features", models) | {"model": f"{__name__}:masked", "max_steps": 2})
+    assert shardtune("export", checkpoint=run.folder, output_dir="model").status == 0
+    for folder in (run.folder, Path()):
+        assert load_file(folder / "model/model.safetensors")["network.bounds"].tolist() == [-math.inf, math.inf]
+
+
+def test_rows_that_find_the_disk_full_are_written_later(monkeypatch):
+    lines = LogFile(Path("metrics.jsonl"))
+    lines.append({"step": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "open", partial(raise_error, FULL))
+        lines.append({"step": 2})
+    lines.append({"step": 3})
+    assert lines.path.read_text() == '{"step": 1}\n{"step": 2}\n{"step": 3}\n'

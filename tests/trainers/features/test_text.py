@@ -124,6 +124,14 @@ def test_formulas_are_guarded_and_keys_keep_to_their_lines(shardtune):
     assert [json.loads(line) if line.startswith('"') else line for line in lines] == live + safe
 
 
+def test_a_key_with_a_carriage_return_stays_in_its_cell(shardtune):
+    export(data=written("x,y\n1,a\n2,b\n", "a.csv"), label_column="y")
+    Path("rows").mkdir()
+    np.save("rows/a\rb.npy", [1.0])
+    assert shardtune("predict", model="model", data="rows", output="out.csv").status == 0
+    assert Path("out.csv").read_bytes().startswith(b'key,prediction\n"a\rb",')
+
+
 def test_many_named_columns_are_found_quickly(shardtune):
     names = ",".join(f"c{n}" for n in range(20_000))
     export(data=written(f"{names},y\n" + "".join(f"{'1,' * 20_000}{n}\n" for n in (0, 1)), "a.csv"), label_column="y")

@@ -4,6 +4,7 @@ import csv
 import gzip
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def test_greedy_replies_are_those_of_plain_transformers_after_the_training_promp
     flags = {"ablation_config": "profile_and_history", "history_strategy": "fixed_count", "fixed_history_count": 2}
     shown = shardtune("preview", model=models(), data=data, val_ratio=0, limit=0, json=True, **flags).json_lines()
     run = train(model=models(), data=data, val_ratio=0, max_steps=1, use_lora=use_lora, **flags).folder
-    assert shardtune("preview", model=run / "model", data=data, val_ratio=0, limit=0, json=True).json_lines() == shown
+    assert shardtune("preview", model=run, data=data, val_ratio=0, limit=0, json=True).json_lines() == shown
 
     lm = (
         PeftModel.from_pretrained(load_published(models()), run / "model")
@@ -120,6 +121,18 @@ def test_a_test_item_has_its_persons_earlier_answers_and_no_other_test_items(mod
         each["prompt"].partition("History:")[2].partition("<")[0] for each in json.loads(Path("out.json").read_text())
     ]
     assert histories == ["".join(f"\n- Film {day}: {day}" for day in days) for days in ([1, 2], [1, 2], [1, 2, 7])]
+
+
+def test_history_holds_no_reply_that_is_labelled_false_and_says_nothing_of_the_reference(models, shardtune):
+    def asked(question, answer, **more):
+        return {"user_id": "Ann", "prompt": question, "completion": answer, **more}
+
+    past = [asked("a", "positive"), asked("b", "negative"), asked("c", "nonsense", label=False)]
+    flags = {"history_data": tiny.write_jsonl("train.jsonl", past), "ablation_config": "history_and_context"}
+    data = tiny.write_jsonl("test.jsonl", [asked("d", "positive"), asked("d", "negative")])
+    assert shardtune("generate", model=models(), data=data, output="out.json", prompts_only=True, **flags).status == 0
+    [prompt] = {each["prompt"] for each in json.loads(Path("out.json").read_text())}
+    assert "- positive\n- negative<" in prompt
 
 
 def die_in_the_third_batch():
@@ -248,6 +261,22 @@ def test_reasoning_and_calls_are_set_apart_from_the_words(models, answer, monkey
 
 
 @pytest.mark.parametrize(
+    ("text", "words", "calls"),
+    [
+        ("<tool_call>\n{}\n</tool_call> so", "so", "<tool_call>\n{}\n</tool_call>"),
+        ("so <tool_call>{", "so", "<tool_call>{"),
+    ],
+)
+def test_a_call_that_words_follow_or_that_is_cut_is_set_apart_too(text, words, calls, models, answer, monkeypatch):
+    ids = AutoTokenizer.from_pretrained(models("qwen3")).encode(text, add_special_tokens=False)
+    monkeypatch.setattr(Decoder, "replies", lambda self, requests: [ids])
+    data = tiny.write_jsonl("in.jsonl", [messages(ASKED, tools=[{"name": "tide"}])])
+    answer(data, "out.jsonl", model=models("qwen3"), num_samples=1)
+    written = json.loads(Path("out.jsonl").read_text())
+    assert (written["continuations"], written["continuation_tool_calls"]) == ([words], [calls])
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ({"data": "bad.jsonl"}, "bad.jsonl, record 2"),
@@ -256,6 +285,8 @@ def test_reasoning_and_calls_are_set_apart_from_the_words(models, answer, monkey
         ({"output": "link.jsonl"}, "is an input"),
         ({"output": "bad.jsonl", "history_data": "bad.jsonl"}, "is an input"),
         ({"output": "."}, "is a folder"),
+        ({"output": "pipe"}, "no plain file"),
+        ({"model": "copy", "output": "copy/config.json"}, "is an input"),
     ],
 )
 def test_a_mistake_is_told_before_weights_load(flags, message, models, shardtune, monkeypatch):
@@ -263,6 +294,8 @@ def test_a_mistake_is_told_before_weights_load(flags, message, models, shardtune
     Path("link.jsonl").symlink_to(tiny.write_jsonl("in.jsonl", [SHAPES["item"]]))
     tiny.write_jsonl("bad.jsonl", [SHAPES["item"], {"messages": 3}])
     tiny.write_jsonl("empty.jsonl", [])
+    os.mkfifo("pipe")
+    shutil.copytree(models(), "copy")
     printed = shardtune("generate", **{"model": models(), "data": "in.jsonl", "output": "out.jsonl"} | flags)
     assert (printed.status, message in printed.err) == (2, True), printed.err
     assert not Path("out.jsonl").exists()

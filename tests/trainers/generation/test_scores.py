@@ -37,3 +37,8 @@ def test_numbers_have_a_mean_error_and_a_share_that_could_not_be_read():
     scores = score_replies([["4", "About 2.5 stars.", "good"], ["评分\uff13", "-1", "9" * 400]], ["4.0", "1"])
     assert (scores["mae"], scores["not_a_number"]) == pytest.approx(((0 + 1.5 + 2 + 2) / 4, 2 / 6))
     assert "mae" not in score_replies([["4"], ["4"]], ["4", "four lamps"])
+
+
+def test_one_foreign_character_does_not_change_how_bleu_cuts_the_rest():
+    replies, references = ["the tide is high in the bay ツ"], ["the tide is high in a cove ツ"]
+    assert score_replies([replies], references)["bleu"] == sacrebleu.corpus_bleu(replies, [references]).score

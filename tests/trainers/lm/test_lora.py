@@ -161,6 +161,17 @@ def test_an_adapter_from_elsewhere_is_trained_further_as_it_is(models, shardtune
     torch.testing.assert_close(load_published("merged")(IDS).logits, model(IDS).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.multiprocess
+def test_a_base_that_has_changed_is_not_merged_into_unsaid(models, shardtune):
+    base = shutil.copytree(models(), "base")
+    run = train(model=base, data=tiny.write_jsonl("items.jsonl", ITEMS), use_lora=True, max_steps=1)
+    (changed := load_published(base)).model.embed_tokens.weight.data.add_(1)
+    changed.save_pretrained(base)
+    flags = {"checkpoint": run.folder, "merge_lora": True, "output_dir": "merged"}
+    assert "holds other weights than the run began with" in shardtune("export", **flags).err
+    assert shardtune("export", **flags, model=models()).status == 0
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -44,3 +44,11 @@ def test_in_bf16_the_gradient_of_the_head_is_no_worse_for_many_chunks(monkeypatc
     monkeypatch.setattr(loss, "LOGITS_AT_ONCE", 64 * 16)
     HeadLoss(1, None)(hidden, labels, weight, None).backward()
     assert (weight.grad - exact.grad).norm() / exact.grad.norm() < 0.004
+
+
+@pytest.mark.parametrize("weight", [1e-7, 1e6])
+def test_in_fp16_a_weight_of_any_size_keeps_its_gradient(weight):
+    (hidden, head, _), labels = head_and_terms(64, 8, torch.float16)
+    plain = HeadLoss(1, None)(hidden, labels, head, None)
+    weighted = HeadLoss(1, None)(hidden, labels, head, None, torch.full([8], weight)) / weight
+    torch.testing.assert_close(*(torch.autograd.grad(each, [hidden, head]) for each in (weighted, plain)))

@@ -86,7 +86,7 @@ def test_the_report_notes_what_its_reader_may_not_expect(shardtune, models, flag
         (None, "data.jsonl does not exist"),
         (json.dumps(item()) + '\n{"context": [}', "data.jsonl, record 2 (line 2): broken JSON"),
         (json.dumps(item("user: a")), "Dropped: 1 context_ends_with_target. The target is"),
-        (json.dumps(item(continuation="x" * 3000)), "Raise --max_length"),
+        (json.dumps(item(continuation="x" * 3000)), "--max_length 3028 would keep"),
     ],
     ids=lambda text: str(text)[:20],
 )

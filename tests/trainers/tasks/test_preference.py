@@ -125,7 +125,7 @@ def test_a_resume_on_another_layout_has_the_reference_and_validation_has_the_pla
     )
     assert {f"train/{name}" for name in expected} < last.keys()
 
-    words = tiny.as_argv({"model": first.folder / "model", "data": "val.jsonl", "objective": "dpo", "dpo_beta": BETA})
+    words = tiny.as_argv({"model": first.folder / "model", "data": "val.jsonl", "objective": "dpo"})
     scored = Job(argv=["eval", *words, "--cache_dir", "cache", "--json"]).finish()
     assert json.loads(scored.output.splitlines()[-1])["loss"] == pytest.approx(
         min(resumed.column("val/loss")), abs=1e-5
@@ -158,6 +158,27 @@ def test_a_changed_model_or_a_damaged_file_gets_a_new_reference(models):
     second = train(**flags_for(folder, 2, max_steps=1, output_dir="run"))
     assert "reference.safetensors is damaged" in second.output
     assert second.column("train/rewards/chosen") == pytest.approx([0], abs=1e-5)
+
+
+@pytest.mark.multiprocess
+def test_eval_has_the_runs_reference_with_its_special_tokens_and_knows_when_that_has_changed(models):
+    folder, tokens = shutil.copytree(models(), "model"), [f"<mark{number}>" for number in range(80)]
+    val = tiny.write_jsonl("val.jsonl", [pair | {"chosen": pair["chosen"] + tokens[-1]} for pair in HELD_OUT])
+    run = train(**flags_for(folder, 2, val_data=val, special_tokens=tokens, max_steps=2, data_weights=[2]))
+    flags = {"config": run.folder / "config.json", "model": run.folder, "data": [val, "pairs.jsonl"], "json": True}
+    scored = Job(argv=["eval", *tiny.as_argv(flags)]).finish()
+    assert json.loads(scored.output.splitlines()[-1])["loss"] == pytest.approx(min(run.column("val/loss")), abs=1e-5)
+
+    load(models("qwen3"))[0].save_pretrained(folder)
+    assert "has changed since the run began" in Job(argv=["eval", *tiny.as_argv(flags)]).finish().output
+
+
+def test_a_pair_is_planned_as_two_rows_and_takes_trls_name_for_its_loss(models, shardtune):
+    flags = {"model": models(), "data": flags_for("", 2)["data"], "batch_size": 1, "json": True}
+    sft, dpo = (
+        shardtune("plan", **flags, **more).json() for more in ({}, {"objective": "dpo", "loss_type": "apo_zero"})
+    )
+    assert dpo["estimates"]["zero2"]["activations_bytes"] == 2 * sft["estimates"]["zero2"]["activations_bytes"]
 
 
 def test_preview_and_plan_show_pairs(models, shardtune):

@@ -1,5 +1,7 @@
 """Weights on replies, and on the entries of --data."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,27 @@ def test_a_record_may_have_a_weight_and_a_field_of_that_name_that_is_no_number_i
     records = [{"prompt": "a", "completion": "b", "weight": weight} for weight in (2, "0.5", 0, "heavy")]
     made = make([*records, tiny.item("Ann: a", weight=3)])
     assert ([sample.weight for sample in made.prepared.train], made.counts.dropped) == ([2, 0.5, 1, 3], {"weight_0": 1})
+
+
+def test_weights_are_said_and_can_be_ignored(models, shardtune):
+    reply = {"role": "assistant", "content": "b"}
+    records = [messages("user: a", reply | {"loss": 2.5}) | {"weight": 72}, messages("user: c", reply | {"weight": 2})]
+    flags = {"model": models(), "data": tiny.write_jsonl("data.jsonl", records), "val_ratio": 0}
+    assert "2 samples count by their weight, from 2 to 72." in shardtune("plan", **flags).out
+    assert [sample.weight for sample in make(records, columns=["weight=none"]).prepared.train] == [1, 1]
+
+
+def test_sources_that_number_their_conversations_alike_stay_apart(models, shardtune):
+    files = [tiny.write_jsonl(name, [tiny.item(f"Ann: {name}", conversation_id=1)]) for name in ("a.jsonl", "b.jsonl")]
+    assert shardtune("plan", model=models(), data=files, data_weights=[1, 1], json=True).json()["conversations"] == 2
+
+
+def test_tokens_in_two_sources_get_a_warning(models, shardtune):
+    Path("shards").mkdir()
+    for name in "ab":
+        np.save(f"shards/{name}.npy", np.arange(5, 90, dtype=np.uint16))
+    printed = shardtune("plan", model=models(), data=["shards", "shards/a.npy"], data_weights=[1, 1], max_length=8)
+    assert "a.npy: in several entries of --data" in printed.err
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,11 @@ def test_runs_are_shown_with_what_differs_their_results_and_their_scores(models,
     table, page = shardtune("compare", runs=names).out, Path("compare.html").read_text()
     assert "profile_only" in table and "\x1b" not in table
     assert "&lt;script&gt;" in page and "<script" not in page and page.count("<img") >= 4
+    assert shardtune("compare", runs=names, output=data).status == 2
+
+    shutil.copytree(runs[1].folder / "model", runs[0].folder / "model", dirs_exist_ok=True)
+    printed = shardtune("compare", runs=names)
+    assert "are of an earlier model" in printed.err and "chrf" not in printed.out
 
 
 def test_a_folder_that_holds_no_run_is_named(shardtune):

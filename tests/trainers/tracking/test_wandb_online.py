@@ -175,7 +175,11 @@ def test_tables_have_any_columns_stay_in_the_folder_and_may_fail_alone(server, c
 
 @pytest.mark.parametrize(
     ("flag", "variable", "expected"),
-    [("tides", "a:b", (ENTITY, "tides")), (None, "crew/high tides", ("crew", "high tides"))],
+    [
+        ("tides", "a:b", (ENTITY, "tides")),
+        (None, "crew/high tides", ("crew", "high tides")),
+        (None, "a:b", (ENTITY, "shardtune")),
+    ],
 )
 def test_the_project_may_name_a_team(server, monkeypatch, flag, variable, expected):
     monkeypatch.setenv("WANDB_PROJECT", variable)

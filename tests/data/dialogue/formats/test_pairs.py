@@ -2,6 +2,7 @@
 
 import pytest
 
+from shardtune.configs.errors import UserError
 from tests.support.dialogues import make, messages
 
 
@@ -45,6 +46,15 @@ PUBLISHED = {
         "rejected": sharegpt("", "bad")[1],
     },
     "alpaca": {"history": [["a", "b"]], "instruction": "c", "input": "", "chosen": "good", "rejected": "bad"},
+    "a prompt that its sides reword": {
+        "prompt": "Say a",
+        "chosen": turns("a", "b", "c", "good"),
+        "rejected": turns("a", "b", "c", "bad"),
+    },
+    "sides that differ in spacing and weights": {
+        "chosen": turns("a", "b", "c", "good"),
+        "rejected": [turn | {"weight": 0} for turn in turns("a", "b ", "c\n", "bad")],
+    },
     "hh": {"chosen": f"{TALK} good", "rejected": f"{TALK} bad"},
     "openai": {
         "input": {"messages": turns("a", "b", "c")},
@@ -92,3 +102,29 @@ def test_both_sides_lose_the_same_context():
     record = {"prompt": turns("a", "b", "c"), "chosen": "x", "rejected": "x" * 12}
     found, counts = pairs([record], max_length=22)
     assert (found, counts.truncated) == ([("u:c|a:", "x", "x" * 12)], {"max_length": 1})
+
+
+@pytest.mark.parametrize(
+    "sides", [("Yes", "No"), ('{"value": 3}', '{"value": 4}'), ('{"role": "cook"}', '{"from": 1}')]
+)
+@pytest.mark.parametrize("prompt", [{"prompt": "a"}, {"messages": turns("a")}])
+def test_replies_that_look_like_marks_or_messages_are_replies(prompt, sides):
+    assert pairs([prompt | dict(zip(["chosen", "rejected"], sides, strict=True))])[0] == [("u:a|a:", *sides)]
+
+
+def test_a_missing_side_is_no_pair_and_a_chosen_one_of_weight_0_is_dropped():
+    whole = {"prompt": "a", "chosen": "good", "rejected": "bad"}
+    halves = [{"prompt": "a", "chosen": "good"}, *(whole | {"rejected": side} for side in (None, [], "", " "))]
+    found, counts = pairs([*halves, whole | {"chosen": [answer("good")[0] | {"weight": 0}]}, whole])
+    assert (len(found), counts.dropped) == (1, {"no_pair": 5, "weight_0": 1})
+
+
+def test_pairs_with_one_prompt_are_one_conversation():
+    records = [{"prompt": prompt, "chosen": reply, "rejected": "bad"} for reply in "xyz" for prompt in "ab"]
+    assert pairs(records)[1].conversations == 2
+
+
+def test_advice_never_has_the_rejected_side_trained():
+    record = {"dialog_so_far": turns("a", "b", "c"), "chosen": "A good one.", "rejected": "A bad one."}
+    with pytest.raises(UserError, match=r"--columns messages=dialog_so_far$"):
+        pairs([record])

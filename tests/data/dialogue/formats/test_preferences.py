@@ -48,7 +48,10 @@ def test_the_chosen_side_is_trained_with_a_note(name):
     for save in SAVERS:
         read = Read(save([PAIRS[name]]))
         assert read.dialogues == ["u:Hi|a:Ho", "u:Hi|a:Ho|u:2+2?|a:4"], save
-        assert read.notes == "1 records are preference pairs: only the chosen side is trained."
+        assert (
+            read.notes
+            == "1 records are preference pairs: only the chosen side is trained. --objective dpo trains on both."
+        )
 
 
 @pytest.mark.parametrize(
