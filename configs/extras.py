@@ -1,6 +1,9 @@
-"""Optional dependencies."""
+"""Importing libraries: those that are optional, and those that are large."""
 
+import gc
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from shardtune.configs.errors import UserError
@@ -17,3 +20,14 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         raise UserError(
             f"{purpose} needs the package {package} (the extra `{_EXTRA_OF_PACKAGE[package]}`): pip install {package}"
         ) from error
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """The large libraries make millions of objects that stay. To seek garbage among them takes seconds."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -344,6 +344,10 @@ class TrainSettings(
         return self
 
 
+class EarlyFeatureSettings(TrainSettings):
+    """Those of a stored run that began with version 1 of the reading of tables."""
+
+
 class PlanSettings(TrainSettings):
     """Plan"""
 

@@ -1,5 +1,6 @@
 """torchrun --nproc_per_node 8 launch/train.py --deepspeed zero3 --model MODEL --data FILE"""
 
+from shardtune.configs.extras import importing
 from shardtune.configs.train import TrainSettings
 from shardtune.launch.console import command
 
@@ -7,7 +8,8 @@ from shardtune.launch.console import command
 @command("train", TrainSettings)
 def main(settings: TrainSettings) -> None:
     """Train a model, under torchrun or alone as one rank. With neither --model nor --data, run the demo."""
-    from shardtune.trainers.run import run_training
+    with importing():
+        from shardtune.trainers.run import run_training
 
     run_training(settings)
 

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -33,3 +34,7 @@ def models(tmp_path_factory):
 def shardtune(capsys):
     """Runs a command in this process: shardtune("plan", model=..., json=True)."""
     return lambda command, **flags: tiny.run_here(capsys, command, flags)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that was imported

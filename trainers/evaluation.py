@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import cast
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.objective import DpoSettings
 from shardtune.configs.train import EvalSettings, ReferenceSettings
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
@@ -44,6 +45,9 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
     """The metrics on all of --data, or on the validation split if the settings name one. Call it on every rank."""
     if not settings.model or not settings.data:
         raise UserError("eval needs --model and --data.")
+    if settings.objective == "dpo" and (run := RunState.of_model(settings.model)):
+        as_trained = run.train_settings().model_dump(include=set(DpoSettings.__annotations__))
+        settings = EvalSettings.parse(as_trained | settings.given())
     ranks = Ranks.from_environment()
     with ranks.connected():
         plan = make_plan(settings, ranks.world_size, smallest_device(ranks))

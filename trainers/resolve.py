@@ -17,8 +17,7 @@ from shardtune.configs.devices import Device, find_gpu
 from shardtune.configs.errors import UserError, shortened
 from shardtune.configs.generate import GenerateSettings
 from shardtune.configs.hub import HubData
-from shardtune.configs.objective import DpoSettings
-from shardtune.configs.train import LENGTH, EvalSettings, PreviewSettings, TrainSettings
+from shardtune.configs.train import LENGTH, EarlyFeatureSettings, EvalSettings, PreviewSettings, TrainSettings
 from shardtune.configs.words import PRESETS
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
@@ -26,7 +25,6 @@ from shardtune.data.hub.download import local_data
 from shardtune.data.hub.models import model_file
 from shardtune.data.io.files import expand
 from shardtune.data.storage.atomic import writing
-from shardtune.trainers.checkpoints.state import RunState
 from shardtune.trainers.distributed.hardware import device_at_hand, has_bf16
 from shardtune.trainers.distributed.zero_check import check_engine_config
 from shardtune.trainers.estimate.estimate import Estimate
@@ -34,7 +32,7 @@ from shardtune.trainers.lm.loading import at_commits
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.tasks import TASKS, task_class
 from shardtune.trainers.tasks.base import Task
-from shardtune.trainers.tasks.features import EarlyFeatureSettings, FeaturesTask
+from shardtune.trainers.tasks.features import FeaturesTask
 
 log = logging.getLogger(__name__)
 
@@ -197,8 +195,6 @@ def _for_scoring(asked: EvalSettings) -> TrainSettings:
     settings = asked.with_values(**off, **unset, dropout=0, max_steps=1, class_sampling=[]).with_defaults(val_ratio=0)
     by_source = asked.data_weights and (settings.val_data or settings.val_ratio)  # as the run split and scored them
     settings = settings.with_values(data_weights=[1] * len(asked.data) if by_source else [])
-    if asked.objective == "dpo" and (run := RunState.of_model(asked.model)):
-        settings = settings.with_defaults(**run.train_settings().model_dump(include=set(DpoSettings.__annotations__)))
     return _as_model_says(settings)
 
 

@@ -10,10 +10,9 @@ from pydantic import ConfigDict
 from shardtune.configs.errors import UserError
 from shardtune.configs.hub import at_revision
 from shardtune.configs.text import reading
-from shardtune.configs.train import ModelSettings, TrainSettings
+from shardtune.configs.train import EarlyFeatureSettings, ModelSettings, TrainSettings
 from shardtune.configs.wandb_project import if_valid
 from shardtune.data.storage.versioned import OWN_CHECKSUM, Manifest, NewerFormat
-from shardtune.trainers.tasks.features import EarlyFeatureSettings
 from shardtune.trainers.train_state import TrainState
 
 STATE = "state.json"

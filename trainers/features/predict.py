@@ -20,7 +20,6 @@ from shardtune.data.features.sources import file_of, named_paths, open_for_predi
 from shardtune.data.features.table import Table
 from shardtune.data.features.unguarded import open_verified
 from shardtune.data.io.progress import progress
-from shardtune.trainers.checkpoints.run_folder import check_exported
 from shardtune.trainers.features.model import FeatureModel, ModelConfig
 from shardtune.trainers.features.predictions import write_array, write_table
 
@@ -32,7 +31,6 @@ def write_predictions(settings: PredictSettings) -> int:
     as_array = settings.output is not None and settings.output.suffix.lower() == ".npy"
     if settings.output and not as_array and settings.output.suffix.lower() != ".csv":
         raise UserError(f"--output {settings.output} must end in .csv or .npy.")
-    check_exported(settings.model)
     model = FeatureModel.load(settings.model)
     config, target = model.config, model.config.target
     if target.objective == "mask" and not as_array:

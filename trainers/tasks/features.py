@@ -37,10 +37,6 @@ _TRAINING_BYTES = 16
 """For each weight: itself, its gradient and Adam's two moments."""
 
 
-class EarlyFeatureSettings(TrainSettings):
-    """Those of a stored run that began with version 1 of the reading of tables."""
-
-
 class FeaturesTask(Task):
     unit = "rows"
     train: FeatureExamples

@@ -128,9 +128,9 @@ def spoil_description():
 
 def test_damage_while_a_job_runs_gets_into_no_checkpoint(finished):
     flags = finished[0] | {"output_dir": Path("live").absolute()}
-    stopped = Job(1, partial(before_step, 4, spoil_description), **flags).finish()
-    assert (stopped.statuses, "live/.description/config.json does not match" in stopped.output) == ([1], True)
-    resumed = train(1, partial(before_step, 7, spoil_logs), **flags)
+    stopped = Job(2, partial(before_step, 4, spoil_description), **flags).finish()
+    assert (stopped.statuses, "live/.description/config.json does not match" in stopped.output) == ([1, 1], True)
+    resumed = train(2, partial(before_step, 7, spoil_logs), **flags)
     assert_same_run(resumed, finished[1])
     assert (at(resumed.folder, 12) / "metrics.jsonl").read_text() == (resumed.folder / "metrics.jsonl").read_text()
     assert {path.stat().st_nlink for path in resumed.folder.rglob("*.safetensors")} == {1}

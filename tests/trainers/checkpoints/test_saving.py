@@ -105,7 +105,7 @@ def have_no_room_for(*steps):
     def full(own, export, folder):
         with pytest.MonkeyPatch.context() as patch:
             if (step := export.progress.step) in steps or (step and folder.name == "model"):
-                patch.setattr(exporter, "write_model", partial(raise_error, FULL))
+                patch.setattr(own.folder.description, "copy_to", partial(raise_error, FULL))
             return write(own, export, folder)
 
     exporter.Exporter._write = full

@@ -41,7 +41,8 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
     ],
 )
 def test_compiled_layers_change_no_update(models, model, stage, flags, setup, kernel, graphs, breaks):
-    finished = run(models(model), 2, stage, setup, compile=True, **flags)
+    ranks = 1 if model in ("gemma4", "gpt_oss", "lfm2") else 2  # each rank traces for itself, which takes long
+    finished = run(models(model), ranks, stage, setup, compile=True, **flags)
     assert (finished.paths["trees"], finished.paths["kernel"]) == (True, kernel)
     assert_all_was_compiled_by_the_probe(finished, graphs, breaks)
     assert_follows(finished, plain_curve(models(model)))

@@ -165,7 +165,8 @@ def test_eval_has_the_runs_reference_with_its_special_tokens_and_knows_when_that
     folder, tokens = shutil.copytree(models(), "model"), [f"<mark{number}>" for number in range(80)]
     val = tiny.write_jsonl("val.jsonl", [pair | {"chosen": pair["chosen"] + tokens[-1]} for pair in HELD_OUT])
     run = train(**flags_for(folder, 2, val_data=val, special_tokens=tokens, max_steps=2, data_weights=[2]))
-    flags = {"config": run.folder / "config.json", "model": run.folder, "data": [val, "pairs.jsonl"], "json": True}
+    more = shutil.copy("pairs.jsonl", "more.jsonl")
+    flags = {"config": run.folder / "config.json", "model": run.folder, "data": ["pairs.jsonl", more], "json": True}
     scored = Job(argv=["eval", *tiny.as_argv(flags)]).finish()
     assert json.loads(scored.output.splitlines()[-1])["loss"] == pytest.approx(min(run.column("val/loss")), abs=1e-5)
 

@@ -125,6 +125,10 @@ def test_pairs_with_one_prompt_are_one_conversation():
 
 
 def test_advice_never_has_the_rejected_side_trained():
-    record = {"dialog_so_far": turns("a", "b", "c"), "chosen": "A good one.", "rejected": "A bad one."}
+    record = {
+        "dialog_so_far": turns("Is the tide high?", "It is not.", "Then when?"),
+        "chosen": "A good one.",
+        "rejected": "A bad one.",
+    }
     with pytest.raises(UserError, match=r"--columns messages=dialog_so_far$"):
         pairs([record])
