@@ -34,13 +34,18 @@ def run_measured(command: Sequence[object]) -> Usage:
     started, peak = time.perf_counter(), 0
     process = psutil.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     while process.poll() is None:
-        with suppress(psutil.Error):
-            memories = [each.memory_info() for each in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(memory.rss - memory.shared for memory in memories))
-        time.sleep(0.05)
+        with suppress(psutil.Error, OSError):
+            peak = max(peak, sum(_anonymous_bytes(each.pid) for each in (process, *process.children(recursive=True))))
+        time.sleep(0.2)
     if process.returncode:
         raise subprocess.CalledProcessError(process.returncode, process.args)
     return Usage(time.perf_counter() - started, peak)
+
+
+def _anonymous_bytes(pid: int) -> int:
+    """A page that forks share counts once among them."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith("Pss_Anon:"))
 
 
 def table_text(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
