@@ -20,6 +20,8 @@ Augment = Callable[[dict[str, NDArray[Any]], np.random.Generator], Mapping[str, 
 
 _MOST_TO_STAY_MAPPED, _MOST_BYTES_TO_STAY_MAPPED = 64, 4 << 30
 """The shards of an array within both limits are mapped and read ahead once, and not in every epoch."""
+_MOST_LABEL_BYTES_TO_HOLD = 16 << 20
+"""Visiting their shards for a few bytes from each would take a tenth of a batch's time."""
 
 
 @dataclass
@@ -42,6 +44,9 @@ class FeatureExamples:
         for rows in self.arrays.values() if self.window else ():
             is_small = len(rows.parts) <= _MOST_TO_STAY_MAPPED and rows.nbytes <= _MOST_BYTES_TO_STAY_MAPPED
             rows.keep_mapped = len(rows.parts) if is_small else (self.window or 0) + 2
+        labels = self.arrays.get(LABELS) if self.window else None
+        if labels and labels.held is None and labels.nbytes <= _MOST_LABEL_BYTES_TO_HOLD:
+            labels.hold(labels.read(0, len(labels)).copy())
 
     def __len__(self) -> int:
         return self._length
