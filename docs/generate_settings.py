@@ -7,10 +7,13 @@ from shardtune.configs.base import Settings
 from shardtune.configs.cache import CacheCommandSettings
 from shardtune.configs.chat import ChatSettings
 from shardtune.configs.check import CheckSettings
+from shardtune.configs.dry_run import PlanSettings, PreviewSettings
+from shardtune.configs.evaluation import EvalSettings
+from shardtune.configs.export import ExportSettings
 from shardtune.configs.features import PredictSettings, ShardSettings
 from shardtune.configs.generate import CompareSettings, GenerateSettings
 from shardtune.configs.tokens import PrepareSettings
-from shardtune.configs.train import EvalSettings, ExportSettings, PlanSettings, PreviewSettings, TrainSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.configs.trainer.names import IDLE, RESTRICTIONS, TRANSLATIONS
 from shardtune.launch.flags import argument_of, flags_of, topics
 

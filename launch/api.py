@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from shardtune.configs.errors import RunError, UserError
-from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.evaluation import EvalSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.configs.trainer.translate import settings_from
 from shardtune.data.dialogue.render.chat import prompt_ids
 from shardtune.data.examples import Layout

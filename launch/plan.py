@@ -2,7 +2,7 @@
 
 import json
 
-from shardtune.configs.train import PlanSettings
+from shardtune.configs.dry_run import PlanSettings
 from shardtune.launch.console import command, say
 
 

@@ -4,8 +4,8 @@ import json
 import sys
 from itertools import islice
 
+from shardtune.configs.dry_run import PreviewSettings
 from shardtune.configs.text import printable
-from shardtune.configs.train import PreviewSettings
 from shardtune.launch.console import command, say
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import cast
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.evaluation import EvalSettings, ReferenceSettings
 from shardtune.configs.objective import DpoSettings
-from shardtune.configs.train import EvalSettings, ReferenceSettings
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
 from shardtune.data.tokenizer import vocabulary_digest

@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.export import ExportSettings
 from shardtune.configs.hub import at_revision, name_and_revision
-from shardtune.configs.train import ExportSettings, ModelSettings
+from shardtune.configs.train import ModelSettings
 from shardtune.data.hub.models import pinned
 from shardtune.data.storage.atomic import replacing
 from shardtune.trainers.checkpoints.finite import refuse_not_finite

@@ -14,10 +14,12 @@ import torch
 
 from shardtune.configs.demo import DEMO
 from shardtune.configs.devices import Device, find_gpu
+from shardtune.configs.dry_run import PreviewSettings
 from shardtune.configs.errors import UserError, shortened
+from shardtune.configs.evaluation import EvalSettings
 from shardtune.configs.generate import GenerateSettings
 from shardtune.configs.hub import HubData
-from shardtune.configs.train import LENGTH, EarlyFeatureSettings, EvalSettings, PreviewSettings, TrainSettings
+from shardtune.configs.train import LENGTH, EarlyFeatureSettings, TrainSettings
 from shardtune.configs.words import PRESETS
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting

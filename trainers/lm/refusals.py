@@ -6,7 +6,8 @@ from typing import Any
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.evaluation import EvalSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.configs.zero import engine_config
 from shardtune.trainers.distributed.weights import decoder_layers
 from shardtune.trainers.lm.balance import routed_blocks, router_of

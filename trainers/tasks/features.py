@@ -13,7 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from shardtune.configs.errors import UserError, first_line, in_units, listed
-from shardtune.configs.train import EvalSettings, TrainSettings
+from shardtune.configs.evaluation import EvalSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Layout
 from shardtune.data.features.categories import Recoding, described
 from shardtune.data.features.loader import FeatureExamples

@@ -11,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.train import EvalSettings, ReferenceSettings, TrainSettings
+from shardtune.configs.evaluation import EvalSettings, ReferenceSettings
+from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Batch
 from shardtune.data.mixture import source_names
 from shardtune.data.tokenizer import load_tokenizer

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardtune.configs.train import EvalSettings
+from shardtune.configs.evaluation import EvalSettings
 from shardtune.launch import api
 from shardtune.trainers.resolve import open_task
 from tests.support import tiny

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from shardtune.configs.devices import named_gpu
-from shardtune.configs.train import PlanSettings
+from shardtune.configs.dry_run import PlanSettings
 from shardtune.configs.zero import PRESETS
 from shardtune.trainers.plan import estimate_without_data
 from tests.support import tiny
