@@ -14,6 +14,7 @@ from shardtune.configs.model import FourBitSettings, LanguageModelSettings
 from shardtune.configs.optim import ScheduleSettings
 from shardtune.configs.output import WandbProject
 from shardtune.configs.parallel import ParallelSettings
+from shardtune.configs.pictures import PictureSettings
 from shardtune.configs.scores import RewardSettings
 from shardtune.configs.train import (
     AccumulationSettings,
@@ -140,7 +141,9 @@ class SamplingSettings(Settings):
     )
 
 
-class GenerateSettings(RewardSettings, CacheSettings, RecordSettings, PromptSettings, SamplingSettings, _InputSettings):
+class GenerateSettings(
+    RewardSettings, CacheSettings, RecordSettings, PictureSettings, PromptSettings, SamplingSettings, _InputSettings
+):
     """Everything that `generate` takes. The defaults of the prompts are the model's own."""
 
     @model_validator(mode="before")

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from shardtune.configs.base import BoolOrAuto, Settings, Words
 from shardtune.configs.hub import RevisionSettings
+from shardtune.configs.pictures import VisionSettings
 from shardtune.configs.plugins import located, names_code
 from shardtune.configs.tokens import TokenizerName
 
@@ -115,5 +116,5 @@ class LoraSettings(Settings):
     merge_lora: bool = Field(False, description="Export the model with the adapter merged in, and not the adapter.")
 
 
-class LanguageModelSettings(LoraSettings, ModelTrainingSettings, ModelSettings):
+class LanguageModelSettings(LoraSettings, VisionSettings, ModelTrainingSettings, ModelSettings):
     """What loading and exporting a language model take."""

@@ -17,6 +17,7 @@ from shardtune.configs.objective import DistillSettings, ObjectiveOptions, Objec
 from shardtune.configs.optim import ScheduleSettings, Steps
 from shardtune.configs.output import OutputSettings
 from shardtune.configs.parallel import ParallelSettings
+from shardtune.configs.pictures import PictureSettings
 from shardtune.configs.push import PushToHubSettings
 from shardtune.configs.remote import RemoteSettings
 from shardtune.configs.scores import ReplyScoreSettings
@@ -129,7 +130,14 @@ class CheckpointSettings(Settings):
 
 
 class DialogueDataSettings(
-    ReplyScoreSettings, PackingSettings, ObjectiveOptions, SampleSettings, RecordSettings, CacheSettings, DataSettings
+    ReplyScoreSettings,
+    PackingSettings,
+    ObjectiveOptions,
+    PictureSettings,
+    SampleSettings,
+    RecordSettings,
+    CacheSettings,
+    DataSettings,
 ):
     """What preparing dialogues takes."""
 

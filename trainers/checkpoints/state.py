@@ -24,7 +24,7 @@ STATE = "state.json"
 _IN_FINGERPRINT = {
     *("data", "val_data", "tokenizer", "chat_template", "reader", "tools"),  # only places: what lies there counts
     *("subset", "split", "val_subset", "val_split", "data_revision", "split_by_folder"),
-    *("missing_values", "token_dtype", "exact_labels"),
+    *("missing_values", "token_dtype", "exact_labels", "image_dir"),
 }
 _OF_SCORED_REPLIES = {"max_new_tokens", "eval_prompts", "eval_num_samples", "eval_temperature"}
 # Any other setting is taken to change the update, so that a new one is safe before anyone has thought about it.
@@ -39,7 +39,7 @@ _FREE_TO_CHANGE = {
     *("output_dir", "merge_lora", "wandb_project", "wandb_run_name", "wandb_samples"),
     *("use_tensorboard", "callbacks", "eval_generation_batch_size"),
     *("best_metric", "greater_is_better", "reward_funcs", "reward_weights", *_OF_SCORED_REPLIES),  # but see `_judging`
-    *("sequence_parallel", "expert_parallel"),
+    *("sequence_parallel", "expert_parallel", "vision_cache", "max_image_pixels"),
     *PushToHubSettings.model_fields,
     *("revision", "hub_commits"),  # the model's digest covers them
 }
