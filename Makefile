@@ -36,8 +36,12 @@ lint: .venv/installed-dev
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# torchvision has a folder of its own, so that text is also tested without it. Its compiled operators do not load beside
+# every build of torch, and no processor uses them, so the module that registers them is emptied.
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target .venv/torchvision torchvision
+	: > .venv/torchvision/torchvision/_meta_registrations.py
 	touch $@
 
 .venv-cuda/installed: pyproject.toml

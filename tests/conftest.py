@@ -7,7 +7,7 @@ from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiny  # noqa: E402
+from tests.support import pictures, tiny  # noqa: E402
 
 os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", HF_HUB_DISABLE_TELEMETRY="1")
 os.environ.update(WANDB__DISABLE_MACHINE_INFO="true", WANDB__STATS_COREWEAVE_METADATA_BASE_URL="http://127.0.0.1:9")
@@ -35,6 +35,12 @@ def _own_folders(tmp_path, monkeypatch):
 def models(tmp_path_factory):
     """models("qwen3") is the folder of a tiny random model with its tokenizer."""
     return tiny.Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def picture_models(tmp_path_factory):
+    """picture_models("gemma4") is the folder of a tiny random model with its processor."""
+    return pictures.Models(tmp_path_factory.mktemp("picture-models"))
 
 
 @pytest.fixture
