@@ -12,6 +12,7 @@ _EXTRA_OF_PACKAGE = {
     "bitsandbytes": "qlora",
     "datasets": "hub",
     "peft": "lora",
+    "pillow": "vision",
     "pyarrow": "parquet",
     "s3fs": "s3",
     "tensorboard": "tensorboard",
@@ -20,7 +21,7 @@ _EXTRA_OF_PACKAGE = {
 
 def import_extra(module: str, purpose: str) -> ModuleType:
     """Import `module`, or say how to install it."""
-    package = module.partition(".")[0]
+    package = module.partition(".")[0].replace("PIL", "pillow")
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

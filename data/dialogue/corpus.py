@@ -5,6 +5,7 @@ from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
@@ -34,6 +35,8 @@ from shardtune.data.dialogue.split import (
 from shardtune.data.dialogue.tools import tools_as_json
 from shardtune.data.io.files import without
 from shardtune.data.io.progress import progress
+from shardtune.data.pictures import marks as picture_marks
+from shardtune.data.pictures.store import PictureListing, PictureWriter
 
 _RECORDS_TO_TELL, _MOST_SPEAKERS = 8, 1000
 
@@ -48,13 +51,16 @@ class DialogueCorpus:
         files: ExitStack,
         purpose: Purpose = "replies",
         stripped: Callable[[Item], Item] | None = None,
+        picture_writer: PictureWriter | PictureListing | None = None,
     ) -> None:
         """The data are the files of each source. Scratch files are made in `folder`, and go when `files` closes.
 
         To be answered, `val_data` is a test file, and `data` is its items' past. `stripped` takes a chat template off
         an item's text. For a run that draws its replies, each item is a prompt, and its own reply only a reference.
+        Without a `picture_writer`, the model takes no pictures, and a record that has one is bad.
         """
         self.settings, self.counts, self.stripped = settings, Counts(), stripped
+        self.picture_writer = picture_writer
         self.are_prompts = purpose == "replies" and settings.draws_replies
         self.tools = tools_as_json(settings.tools) if self.are_prompts else ""
         self.extractor: Extractor = "continuation" if purpose != "replies" or self.are_prompts else settings.extractor
@@ -73,7 +79,8 @@ class DialogueCorpus:
         renames.reads_replies = not self.are_prompts
 
         def reader(purpose: Purpose) -> Reader:
-            return Reader(renames, settings.target_speaker or "", self.counts, self._skip_record, folder, purpose)
+            target, find = settings.target_speaker or "", picture_writer.find if picture_writer else None
+            return Reader(renames, target, self.counts, self._skip_record, folder, purpose, find)
 
         self.reader = reader("history" if is_test else "answer" if self.are_prompts else purpose)
         sources = self._read_sources(data, grouping, usual_time=-math.inf if is_test else None)
@@ -83,6 +90,7 @@ class DialogueCorpus:
             self.reader = reader(purpose)
         sources += self._read_sources(val_data, grouping, usual_time=math.inf if is_test else None)
         self.sources = np.asarray(sources)
+        self.pictures = picture_writer.finish() if picture_writer else None
         self.reader.check_settings()
         if not is_test:
             self._check_target_speaker()
@@ -218,6 +226,13 @@ class DialogueCorpus:
                 bar.update()
 
     def _checked(self, item: Item) -> Item:
+        if item.pictures and self.picture_writer:
+            marks = [
+                picture_marks.mark(self.picture_writer.add(picture, self.counts.items)) for picture in item.pictures
+            ]
+            item = item.with_texts(partial(picture_marks.MARK.sub, lambda found: marks[int(found[1])]))._replace(
+                pictures=()
+            )
         if not item.tokenised:
             item = self.stripped(item) if self.stripped else item
             return self._as_prompt(item) if self.are_prompts else item

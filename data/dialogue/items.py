@@ -3,7 +3,10 @@
 import os
 import pickle
 from array import array
+from collections.abc import Callable
 from typing import IO, Generic, Literal, NamedTuple, TypeVar
+
+from shardtune.data.pictures.store import Picture
 
 T = TypeVar("T")
 
@@ -39,6 +42,11 @@ class Turn(NamedTuple):
     @property
     def trained(self) -> bool:
         return self.weight > 0
+
+    @property
+    def may_show(self) -> bool:
+        """Whether it may have pictures."""
+        return self.role in ("user", "tool")
 
     @property
     def is_blank(self) -> bool:
@@ -126,11 +134,21 @@ class Item(NamedTuple):
     """In place of any turns: its sample, or the two sides of its pair."""
     columns: str = ""
     """If there are reward functions, a JSON object of its record's fields. It has a prompt only if that is text."""
+    pictures: tuple[Picture, ...] = ()
+    """What its marks stand for, until the corpus has given them their numbers among all pictures."""
 
     @property
     def turns(self) -> tuple[Turn, ...]:
         """The whole conversation. Where there is no reply to train, a blank one only stands in."""
         return (*self.context, self.reply, *self.tail) if self.tail or not self.reply.is_blank else self.context
+
+    def with_texts(self, change: Callable[[str], str]) -> "Item":
+        """With the text of each turn changed that may show a picture, in their order."""
+        context, tail = (
+            tuple(turn._replace(text=change(turn.text)) if turn.may_show else turn for turn in turns)
+            for turns in (self.context, self.tail)
+        )
+        return self._replace(context=context, tail=tail)
 
     def sides(self) -> list["Item"]:
         """Itself, and for a pair then the same with the other reply."""

@@ -1,6 +1,6 @@
 """Dialogue files -> tokenised samples in the cache, with an account of every item."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -20,6 +20,7 @@ from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.data.dialogue.samples import ROW, Samples, SampleWriter
 from shardtune.data.dialogue.tools import tools_as_json
 from shardtune.data.io.files import SplitFiles, has_splits, names_splits, record_files, sort_by_split
+from shardtune.data.pictures.store import PictureListing, Pictures, PictureWriter, state_of_files
 from shardtune.data.storage.cache import Entry, cached, content_digest
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.tokenizer import tokenizer_digest
@@ -51,6 +52,7 @@ class PreparedDialogues:
     lengths: Lengths
     prompting: Prompting
     entry: Entry
+    pictures: Pictures | None = None
 
 
 def needs_template(settings: DialogueDataSettings) -> bool:
@@ -59,9 +61,41 @@ def needs_template(settings: DialogueDataSettings) -> bool:
     return is_asked_for or not is_tokenised(settings, record_files([*settings.data, *settings.val_data]))
 
 
-def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate | None) -> PreparedDialogues:
-    """`template` is None for data that needs none."""
-    sources, val_sources = _sources(settings)
+def prepare_dialogues(
+    settings: DialogueDataSettings,
+    template: ChatTemplate | None,
+    for_pictures: Callable[[], ChatTemplate] | None = None,
+) -> PreparedDialogues:
+    """`template` is None for data that needs none. `for_pictures` gives the one with the model's processor, if it has
+    one, and is called only for data with pictures.
+
+    Such data has two cache entries. The first only lists its picture files, whose state is in the key of the second.
+    """
+    sources, pictures = _sources(settings), None
+    entry, prompting = _entry(settings, sources, template, lists_pictures=bool(for_pictures))
+    if for_pictures and entry.facts.get("is_listing"):
+        state = state_of_files(entry.folder, list(chain(*sources.train, *sources.val)), settings)
+        entry, prompting = _entry(settings, sources, template := for_pictures(), picture_files=state)
+        if fingerprint := entry.facts["pictures"]:
+            pictures = template.encoder.pictures = Pictures(entry.folder, settings.max_image_pixels, fingerprint)
+    # The key cannot know that --split chooses among the rows, nor what the pictures show.
+    for found in filter(None, (entry.facts["marks"], entry.facts.get("pictures"))):
+        entry = replace(entry, fingerprint=Checksum(f"{entry.fingerprint} {found}".encode()).hexdigest()[:16])
+    train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
+    prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
+    prompting.data_fingerprint = entry.fingerprint
+    counts, lengths = Counts.model_validate(entry.facts["counts"]), Lengths.model_validate(entry.facts["lengths"])
+    return PreparedDialogues(train, val, counts, lengths, prompting, entry, pictures)
+
+
+def _entry(
+    settings: DialogueDataSettings,
+    split_files: SplitFiles,
+    template: ChatTemplate | None,
+    lists_pictures: bool = False,
+    picture_files: str = "",
+) -> tuple[Entry, Prompting]:
+    sources, val_sources = split_files
     data, val_data = list(chain(*sources)), list(chain(*val_sources))
     holds_out = settings.val_ratio and not settings.val_data and not (val_data and all(val_sources))
     in_data = template.in_data if template else []
@@ -103,12 +137,20 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate | N
         key["for_rewards"] = settings.reward_columns
     if settings.data_weights:
         key["sources"] = [list(map(len, sources)), list(map(len, val_sources))]
+    if picture_files and template and template.processor:
+        key["processor"] = template.processor.digest
 
     def build(folder: Path) -> dict[str, Any]:
         with ExitStack() as files:
             renderer = Renderer(template, prompting, reply_tokens) if template else None
             stripped = renderer.stripped if renderer else None
-            corpus = DialogueCorpus(settings, sources, val_sources, folder, files, purpose, stripped)
+            listing = PictureListing([*data, *val_data], folder, files) if lists_pictures else None
+            writer = PictureWriter(settings, folder, files) if picture_files else listing
+            corpus = DialogueCorpus(settings, sources, val_sources, folder, files, purpose, stripped, writer)
+            if listing and listing.listing:
+                return {"is_listing": True}
+            if template and corpus.pictures:
+                template.encoder.pictures = corpus.pictures
             builder = Builder(corpus, renderer)
             for split, of_split in (("train", sources), ("val", val_sources)):
                 written = builder.write(split, SampleWriter(folder, split, files))
@@ -120,7 +162,7 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate | N
                 builder.write_prompts(folder)
         persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
         facts = {"counts": builder.counts.model_dump(), "lengths": builder.lengths.model_dump(), "persons": persons}
-        return facts | {"marks": corpus.chosen_marks}
+        return facts | {"marks": corpus.chosen_marks, "pictures": corpus.pictures and corpus.pictures.fingerprint}
 
     sizes = (settings.max_length, settings.max_samples)
     later = settings.model_dump(include=_DECIDING_LATER) | {"table": ROW.descr}
@@ -128,14 +170,9 @@ def prepare_dialogues(settings: DialogueDataSettings, template: ChatTemplate | N
         later |= {"tool_template": template.tool_source, "thinks": template.preamble.thinks}
     if settings.reward_funcs:
         later |= {"questions": [settings.eval_prompts, Item._fields], "for_rewards": settings.reward_columns}
-    entry = cached(settings.cache_dir, data[0].stem, *sizes, key, build, later, rendering=RENDERING_VERSION)
-    if marks := entry.facts["marks"]:  # the key cannot know that --split chooses among the rows
-        entry = replace(entry, fingerprint=Checksum(f"{entry.fingerprint} {marks}".encode()).hexdigest()[:16])
-    train, val = (Samples.open(entry.folder, split) for split in ("train", "val"))
-    prompting.persons = list(map(Persona.model_validate, entry.facts["persons"]))
-    prompting.data_fingerprint = entry.fingerprint
-    counts, lengths = Counts.model_validate(entry.facts["counts"]), Lengths.model_validate(entry.facts["lengths"])
-    return PreparedDialogues(train, val, counts, lengths, prompting, entry)
+    if lists_pictures or picture_files:
+        later["pictures"] = [picture_files, settings.max_image_pixels] if picture_files else "listed"
+    return cached(settings.cache_dir, data[0].stem, *sizes, key, build, later, rendering=RENDERING_VERSION), prompting
 
 
 def _sources(settings: DialogueDataSettings) -> SplitFiles:

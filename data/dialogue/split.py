@@ -31,9 +31,9 @@ def digest(text: str) -> int:
 
 def running_digests(start: str, texts: Iterable[str]) -> Iterator[int]:
     """A digest of the first text, of the first two, and so on: all prefixes are compared in linear time."""
-    state = hashlib.blake2b(start.encode(errors="replace") + b"\xff", digest_size=8)
+    state = hashlib.blake2b(start.encode(errors="surrogatepass") + b"\xff", digest_size=8)
     for text in texts:
-        state.update(text.encode(errors="replace") + b"\xff")  # a byte that UTF-8 never holds
+        state.update(text.encode(errors="surrogatepass") + b"\xff")  # a byte that UTF-8 never holds
         yield int.from_bytes(state.digest(), signed=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from shardtune.data.dialogue.formats.calls import read_call, read_calls, read_tools, read_written_calls
 from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
+from shardtune.data.dialogue.formats.pictures import PARTS, slot_of
 from shardtune.data.dialogue.formats.speakers import CALL_ROLES, Speaker, cast, role_of, spelling_of, stated_speaker
 from shardtune.data.dialogue.formats.spellings import CONTENT, LABEL, SPEAKER
 from shardtune.data.dialogue.items import Item, Person, ToolCall, Turn
@@ -207,6 +208,8 @@ def _read_parts(parts: Iterable[Fields]) -> tuple[str, str, tuple[ToolCall, ...]
         kind = part.text("type").strip().lower() or part.filled("text", *part.values) or "text"
         if kind in _TEXTS or kind in CONTENT:
             text += part.text(part.filled("text", "value", "content", kind) or part.require("text", *CONTENT, kind))
+        elif kind in PARTS:
+            text += slot_of(part)
         elif kind == "json":
             text += as_json(part.take(kind))
         elif kind == "guard_content":
@@ -218,7 +221,9 @@ def _read_parts(parts: Iterable[Fields]) -> tuple[str, str, tuple[ToolCall, ...]
         elif kind in ("tool_use", "tool_call", "function_call"):
             calls.append(read_call(part.child(name) if (name := part.filled(kind, "value")) else part))
         elif kind not in _EMPTY:
-            raise part.fault("type", f"is {shown(kind)}, but only text and calls of functions can be trained on")
+            raise part.fault(
+                "type", f"is {shown(kind)}, but only text, pictures and calls of functions can be trained on"
+            )
     return text, "\n\n".join(filter(None, thoughts)), tuple(calls)
 
 

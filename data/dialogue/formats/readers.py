@@ -1,6 +1,6 @@
 """Files -> items, with an account of what is left out. A large file's records are read on all cores."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,6 +14,7 @@ from shardtune.data.dialogue.formats.layouts import Format, dialogue_records, fo
 from shardtune.data.dialogue.formats.logs import holds_messages, is_transcript
 from shardtune.data.dialogue.formats.messages import is_labelled_false, read_conversation, stated_weight, verdict
 from shardtune.data.dialogue.formats.people import COLLECTIONS, read_item, read_person
+from shardtune.data.dialogue.formats.pictures import with_pictures
 from shardtune.data.dialogue.formats.prompts import MARKS, read_completion, read_messages, read_preference
 from shardtune.data.dialogue.formats.reply_trees import ReplyTree, nested_tree, read_tree, root_of
 from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONVERSATION_ID, PARENT_ID
@@ -24,6 +25,8 @@ from shardtune.data.dialogue.items import Anchor, Dropped, Item, Person, Purpose
 from shardtune.data.dialogue.tokenised import BadIdsError, read_tokenised
 from shardtune.data.io.records import OnBad, Record, batches, without_padding
 from shardtune.data.io.workers import map_forked
+from shardtune.data.pictures.decoding import BadPictureError
+from shardtune.data.pictures.store import Picture, Source
 from shardtune.data.storage.free_memory import usable_cores
 
 Found = Item | Dropped | UserError | Record | set[str] | Literal["preference"]
@@ -33,12 +36,21 @@ _MOST_NAMES = 20
 
 class Reader:
     def __init__(
-        self, renames: Renames, target: str, counts: Counts, on_bad: OnBad, folder: Path, purpose: Purpose = "replies"
+        self,
+        renames: Renames,
+        target: str,
+        counts: Counts,
+        on_bad: OnBad,
+        folder: Path,
+        purpose: Purpose = "replies",
+        find_picture: Callable[[Source, Path, str], Picture] | None = None,
     ) -> None:
         """The items that it yields are for the caller to count. Scratch files are made in `folder`."""
         self.renames, self.target_speaker, self.purpose = renames, target.strip(), purpose
         self.counts, self.on_bad, self.folder = counts, on_bad, folder
         self.standard, self.has_classes = load_reader(renames), cache(self._has_classes)
+        self.find_picture = find_picture
+        """It is given the data file and the record's place. None for a model that takes no pictures."""
         self.path = Path()
         """The file that is being read."""
         self.others: dict[str, None] = {}
@@ -150,6 +162,9 @@ class Reader:
         read = [_placed(each, sources[0], place, tree_id) if isinstance(each, Item) else each for each in found]
         if self.purpose == "pairs":
             read = ["no_pair" if isinstance(each, Item) and each.rival is None else each for each in read]
+        finder = self.find_picture
+        find = (lambda source: finder(source, self.path, place)) if finder else None
+        read = [with_pictures(each, sources[0], find) if isinstance(each, Item) else each for each in read]
         items = [each for each in read if isinstance(each, Item)]
         return [*read, unused] if items and (unused := check_unread(sources, items)) else [*read]
 
@@ -217,7 +232,7 @@ class Reader:
 def _or_fault(place: str, found: Iterator[Found]) -> Iterator[Found]:
     try:
         yield from found
-    except (BadFieldError, BadIdsError) as fault:
+    except (BadFieldError, BadIdsError, BadPictureError) as fault:
         yield UserError(f"{place}: {fault}")
 
 

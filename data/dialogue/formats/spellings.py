@@ -33,6 +33,7 @@ QUESTION = ("prompt", "question", "query", "input")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 ARGUMENTS = ("arguments", "parameters", "args", "input")
+IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
 LABEL = ("label", "kto_tag")
 
 COLUMNS = (
@@ -41,6 +42,6 @@ COLUMNS = (
     *("instruction", "input", "output", "response", "history", "prompt", "completion"),
     *("system", "task", "conversation_id", "timestamp", "user_hash"),
     *("turn", "message_id", "parent_id", "replies", "chosen", "rejected", "label", "rank", "chat_template_kwargs"),
-    *("arguments", "input_ids", "labels", "loss_mask", "split"),
+    *("arguments", "input_ids", "labels", "loss_mask", "split", "images"),
 )
 """What --columns can name."""

@@ -188,7 +188,7 @@ BAD_RECORDS = {
     '{"context": [], "continuation": {"a": 1}}': '"continuation" must be text',
     '{"messages": "Hello"}': '"messages" must be a list',
     json.dumps(messages("user: a", "narrator: b")): r'"messages\[1\].role" is the unknown role "narrator"',
-    json.dumps(messages({"role": "user", "content": [{"type": "image_url"}]})): '.*"image_url", but only text',
+    json.dumps(messages({"role": "user", "content": [{"type": "image_url"}]})): 'it has a picture, and the model takes none',
     json.dumps(messages({"role": "gpt", "content": "a", "weight": -1})): '.*weight" is -1',
     json.dumps(messages("function_call: {broken")): '.*content" must be a list or an object',
     '{"a": ' * 101 + "1" + "}" * 101: "nested more than 100 levels",
