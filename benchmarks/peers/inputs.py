@@ -11,8 +11,19 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.measure import CORPORA
-from benchmarks.peers.jobs import AGENT_TRACES, DIALOGUES, GROUP, MAX_LENGTH, PAIRS, PROMPT_TOKENS, REPLY_TOKENS
+from benchmarks.peers import smolvlm
+from benchmarks.peers.jobs import (
+    AGENT_TRACES,
+    DIALOGUES,
+    GROUP,
+    MAX_LENGTH,
+    PAIRS,
+    PROMPT_TOKENS,
+    QUESTIONS,
+    REPLY_TOKENS,
+)
 from benchmarks.peers.traces import SAMPLES_A_TRACE, agent_traces
+from examples.pictures import draw
 from examples.preference.make_pairs import make_pairs, read_conversations, write_pairs
 
 PERSONA_CHAT = CORPORA / "persona_chat"
@@ -55,6 +66,8 @@ class Inputs:
             flags |= {"objective": "grpo", "data": self.folder / f"{job.size}-prompts.jsonl", "max_length": MAX_LENGTH}
             flags |= {"reward_funcs": "benchmarks.peers.reward:even", "enable_thinking": "false"}
             return flags | {"num_generations": GROUP, "max_new_tokens": REPLY_TOKENS}
+        if job.data == "pictures":
+            return flags | {"data": self.folder / f"{job.size}-pictures.jsonl", "max_length": MAX_LENGTH}
         if job.data in PAIRS:
             flags |= {"objective": "dpo", "data": self.folder / f"{job.size}-{job.data}.jsonl"}
             return flags | {"enable_thinking": "false", "max_length": MAX_LENGTH}
@@ -78,6 +91,11 @@ class Inputs:
             sequences.append({"input_ids": ids, "labels": np.where(sample["loss_mask"], ids, IGNORED).tolist()})
         return per_conversation(sequences) if job.per_conversation else sequences
 
+    def chats(self, job):
+        """With the whole paths of their pictures."""
+        chats = map(json.loads, self.flags(job)["data"].read_text().splitlines())
+        return [chat | {"images": [str(self.folder / path) for path in chat["images"]]} for chat in chats]
+
     def pairs(self, job):
         return [as_trl_pair(json.loads(line)) for line in self.data(job).read_text().splitlines()]
 
@@ -92,6 +110,10 @@ class Inputs:
             with _whole(self.model(job)) as folder:
                 if job.data == "tokens":
                     write_gpt2(folder, scale.gpt2, scale.precision)
+                elif job.data == "pictures":
+                    tokenizer = _tokenizer(self.tokenizer, scale.smolvlm["vocab_size"], self.corpus, smolvlm.TEXTS)
+                    config = smolvlm.describe(folder, tokenizer, stock_template("smolvlm_training"), **scale.smolvlm)
+                    _write_random(config, folder, scale.precision)
                 else:
                     shape = {"qwen3": scale.qwen3, "qwen3_moe": scale.qwen3_moe, **scale.families}[job.family]
                     write_chat_model(folder, shape, scale.precision, self.corpus, self.tokenizer, job.family)
@@ -107,7 +129,10 @@ class Inputs:
                 subprocess.run([*command, *as_argv(self.flags(job))], stdout=file, check=True)
 
     def write_records(self, job):
-        """Those that are made from the corpus."""
+        """Those that are drawn, or made from the corpus."""
+        if job.data == "pictures":
+            path = self.flags(job)["data"]
+            draw.write(path, draw.chats(path.with_suffix(""), job.size // QUESTIONS, seed=0))
         if job.data == "agent":
             lines = [text for text in _texts(json.loads((self.corpus / "users.json").read_text())) if " " in text]
             traces = agent_traces(lines, -(-job.size // SAMPLES_A_TRACE))
@@ -174,15 +199,21 @@ def _whole(path):
     partial.replace(path)
 
 
-def write_chat_model(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TOKENIZER, family="qwen3"):
-    from transformers import AutoConfig, AutoTokenizer
+def _tokenizer(name, size, corpus, common):
+    """Fitted to the corpus and to some `common` texts, a small vocabulary cuts them into about as many tokens."""
+    from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
-    if len(tokenizer) > shape["vocab_size"]:
-        # Fitted to this corpus, a small vocabulary cuts it into about as many tokens.
-        texts = [*_texts(json.loads((corpus / "users.json").read_text())), "<think>\n\n</think>\n\n" * 1000]
-        texts.append("system\nuser\nassistant\n" * 1000)
-        tokenizer = tokenizer.train_new_from_iterator(texts, shape["vocab_size"], show_progress=False)
+    if len(tokenizer := AutoTokenizer.from_pretrained(name)) <= size:
+        return tokenizer
+    texts = [*_texts(json.loads((corpus / "users.json").read_text())), *(text * 1000 for text in common)]
+    return tokenizer.train_new_from_iterator(texts, size, show_progress=False)
+
+
+def write_chat_model(folder, shape, precision, corpus=PERSONA_CHAT, tokenizer_name=TOKENIZER, family="qwen3"):
+    from transformers import AutoConfig
+
+    common = ["<think>\n\n</think>\n\n", "system\nuser\nassistant\n"]
+    tokenizer = _tokenizer(tokenizer_name, shape["vocab_size"], corpus, common)
     tokenizer.chat_template = stock_template().read_text()
     tokenizer.save_pretrained(folder)
     ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
@@ -205,12 +236,13 @@ def write_gpt2(folder, shape, precision):
 
 def _write_random(config, folder, precision):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
 
     torch.manual_seed(0)
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
+        kind = AutoModelForMultimodalLM if hasattr(config, "vision_config") else AutoModelForCausalLM
+        model = kind.from_config(config, dtype=dtype)
     model.save_pretrained(folder)
 
 

@@ -9,6 +9,8 @@ MAX_LENGTH = 2048
 AGENT_TRACES = "agent_traces.jsonl"
 PROMPT_TOKENS, GROUP, REPLY_TOKENS = 1000, 8, 64
 """Of GRPO, whose samples are replies."""
+QUESTIONS, EPOCHS_ON_PICTURES = 4, 3
+"""A chat has so many questions on its picture, and each is a sample."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Job:
     trainer: str
     """shardtune, trl, trl_dpo, trl_gkd, trl_grpo, one_by_one or nanogpt."""
     data: str
-    """A key of DIALOGUES or PAIRS, grpo, or tokens."""
+    """A key of DIALOGUES or PAIRS, grpo, pictures, or tokens."""
     size: int
     """The samples in an epoch at most, or the tokens."""
     total: int
@@ -82,7 +84,7 @@ DIALOGUES = {
 PAIRS = {"dpo_last": "DPO, one pair a conversation", "dpo_turns": "DPO, a pair at each turn"}
 MOST_TELLING_FIRST = [
     *("expanded", "continuation", "history", "distill", "dpo_turns", "agent", "zero3", "dpo_last"),  # compiled once
-    *("grpo", "qlora", "tokens", "qwen3_5", "gpt_oss", "lfm2", "sequence_parallel", "expert_parallel"),
+    *("pictures", "grpo", "qlora", "tokens", "qwen3_5", "gpt_oss", "lfm2", "sequence_parallel", "expert_parallel"),
 ]
 
 
@@ -105,6 +107,7 @@ def rows_of(scale):
         *_preference_rows(scale),
         _distillation_row(scale, headline),
         _grpo_row(scale),
+        _pictures_row(scale),
         *_family_rows(scale, headline),
         *_parallel_rows(scale, rows),
     ]
@@ -206,6 +209,19 @@ def _grpo_row(scale):
     return Row(
         "grpo", work, "TRL's GRPOTrainer, without vLLM", ours, tuned, scale.targets.get("grpo"), in_no_more_memory=True
     )
+
+
+def _pictures_row(scale):
+    """Both sides freeze the tower. TRL takes each chat as one sequence, so it too sees a picture once an epoch."""
+    total, size = scale.totals[0], scale.samples["pictures"]
+    steps = EPOCHS_ON_PICTURES * -(-size // total)
+    job = Job("trl", "pictures", size, total, scale.precision, scale.warm_steps, steps, family="idefics3")
+    sizes, plain = ((1,), {"compile": "false"}) if scale.name == "cpu" else ((8, 16), {})  # as for GRPO
+    ours = _shardtune(job, sizes, replace(scale, shardtune=plain))
+    chats = replace(job, per_conversation=True)
+    tuned = [replace(chats, label=label, settings=settings) for label, settings in scale.trl_pictures.items()]
+    work = f"{EPOCHS_ON_PICTURES} epochs of {QUESTIONS} questions a picture, {min(total, size)} samples"
+    return Row("pictures", work, "TRL, a masked sequence per chat", ours, tuned, scale.targets.get("pictures"), True)
 
 
 def _family_rows(scale, headline):

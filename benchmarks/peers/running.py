@@ -61,6 +61,8 @@ class Result:
     """From the command to the first timed step, less what as many timed steps take."""
     reference_seconds: float = 0.0
     """The pass of a reference or a teacher before step 1, if there is one. It is no part of the warm-up."""
+    tower_seconds: float = 0.0
+    """The same for a vision tower, whose pass counts once for all timed epochs."""
     peak_gib: float = 0.0
     data_wait: float = 0.0
     """As a share of the timed steps. Only shardtune reports it."""
@@ -97,6 +99,7 @@ class Trace:
     late_log: str = ""
     reference_seconds: float = 0.0
     left_path: str = ""
+    tower_seconds: float = 0.0
 
     def result(self, warm_steps, work, epochs=1):
         """`work` is the samples or tokens of all steps after the warm-up. Each epoch pays for a reference."""
@@ -104,12 +107,14 @@ class Trace:
             return Result(first_step_seconds=self.arrivals[0])
         timed = self.metrics[warm_steps:]
         seconds = self.arrivals[-1] - self.arrivals[warm_steps - 1]
+        passes = self.reference_seconds + self.tower_seconds
         return Result(
-            speed=work / (seconds + epochs * self.reference_seconds),
+            speed=work / (seconds + epochs * self.reference_seconds + self.tower_seconds),
             per_step=work / len(timed),
             first_step_seconds=self.arrivals[0],
-            warm_up_seconds=self.arrivals[warm_steps - 1] - warm_steps * seconds / len(timed) - self.reference_seconds,
+            warm_up_seconds=self.arrivals[warm_steps - 1] - warm_steps * seconds / len(timed) - passes,
             reference_seconds=self.reference_seconds,
+            tower_seconds=self.tower_seconds,
             peak_gib=max(line["memory/device_gib"] for line in self.metrics) or self.host_gib,
             data_wait=sum(map(_data_wait, timed)) / seconds,
             mfu=fmean(line.get("train/mfu", 0) for line in timed),
@@ -144,7 +149,7 @@ def measure(job, inputs, log, turn=None, deadline=math.inf):
             epochs = job.timed_epochs(steps_per_epoch)
             flags = inputs.flags(job) | job.settings | {"total_batch_size": job.total, "precision": job.precision}
             flags |= {"max_steps": max(1, warm_steps + epochs * steps_per_epoch), "output_dir": folder}
-            if job.data in PAIRS or job.has_teacher:  # so that the pass before step 1 is made
+            if job.data in (*PAIRS, "pictures") or job.has_teacher:  # so that the pass before step 1 is made
                 flags["cache_dir"] = folder / "cache"
             flags |= {"save_checkpoints": "false", "eval_interval": 0, "report": "false"}
             command += ["--verbose", *as_argv(flags)]
@@ -156,6 +161,8 @@ def measure(job, inputs, log, turn=None, deadline=math.inf):
             return Result(failure=str(failure))
         if job.trainer != "shardtune":
             warm_steps, epochs = job.warm_steps, json.loads((folder / "timed.json").read_text())["epochs"]
+        elif job.data == "pictures" and not trace.tower_seconds:
+            return Result(failure="the log does not say how long the tower took")
     return trace.result(warm_steps, epochs * count, epochs)
 
 
@@ -187,9 +194,12 @@ def follow(command, folder, log, turn=None, deadline=math.inf):
         raise RunFailed(cause_of_failure(printed.decode(errors="replace"), os.waitstatus_to_exitcode(status)))
     lines = [json.loads(line) for line in metrics.read_text().splitlines()]
     late_log = "" if settled_at is None else printed[settled_at:].decode(errors="replace")
-    reference_seconds = sum(map(float, re.findall(rb"The (?:reference|teacher) took ([\d.]+) s", printed)))
+    reference, tower = (
+        sum(map(float, re.findall(rb"The (?:%s) took ([\d.]+) s" % what, printed)))
+        for what in (b"reference|teacher", b"vision tower")
+    )
     left = _LEFT_PATH.search(printed.decode(errors="replace"))
-    return Trace(arrivals, lines, usage.ru_maxrss / 2**20, late_log, reference_seconds, left[0][:160] if left else "")
+    return Trace(arrivals, lines, usage.ru_maxrss / 2**20, late_log, reference, left[0][:160] if left else "", tower)
 
 
 def cause_of_failure(printed, status):

@@ -15,6 +15,8 @@ class Scale:
     """The shapes of the models whose trees are held against their own padded rows."""
     qwen3_moe: dict[str, int]
     gpt2: dict[str, int]
+    smolvlm: dict[str, int]
+    """What differs from SmolVLM-256M, and the tiles along a picture's edge."""
     samples: dict[str, int]
     totals: tuple[int, ...]
     """Samples in a step. The targets are for the first."""
@@ -31,6 +33,7 @@ class Scale:
     trl_dpo: dict[str, dict[str, Any]]
     trl_gkd: dict[str, dict[str, Any]]
     trl_grpo: dict[str, dict[str, Any]]
+    trl_pictures: dict[str, dict[str, Any]]
     targets: dict[str, float]
     shardtune: dict[str, str] = field(default_factory=dict)
 
@@ -76,10 +79,15 @@ def _replies(rows, **more):
     return {"per_device_train_batch_size": rows, **more}
 
 
+def _chats(rows, **more):
+    return {"per_device_train_batch_size": rows, "assistant_only_loss": True, **more}
+
+
+_WORKERS = {"dataloader_num_workers": 12, "dataloader_prefetch_factor": 2}
 _PAGED = {"use_transformers_continuous_batching": True}
 _LIGER = {"use_liger_kernel": True}
 _AGAINST_PADDED = {"qwen3_5": 3, "gpt_oss": 4, "lfm2": 4}
-_OF_OBJECTIVES = {"dpo_last": 1.7, "dpo_turns": 5, "distill": 5, "grpo": 3}
+_OF_OTHER_WORK = {"dpo_last": 1.7, "dpo_turns": 5, "distill": 5, "grpo": 3, "pictures": 2}
 _ON_TWO_RANKS = {"sequence_parallel": 0.8, "expert_parallel": 1}
 _QWEN3_5 = [*["linear_attention"] * 3, "full_attention"]
 _GPT_OSS = ["sliding_attention", "full_attention"]
@@ -98,8 +106,9 @@ GPU = Scale(
     },
     qwen3_moe=_mixture(2048, 768, 32, 4, 151_936, experts=128, chosen=8),  # four of Qwen3-30B-A3B's 48 layers
     gpt2={"n_embd": 768, "n_layer": 12, "n_head": 12, "n_positions": 1024, "vocab_size": 50_257},
+    smolvlm={"tower_layers": 12, "text_layers": 30, "vocab_size": 49_280, "tiles": 4},  # the real one
     samples={"expanded": 4096, "history": 4096, "agent": 1536, "continuation": 997, "short": 3584}
-    | {"dpo_last": 997, "dpo_turns": 4096},
+    | {"dpo_last": 997, "dpo_turns": 4096, "pictures": 2048},
     totals=(512, 64),
     tokens_a_step=524_288,
     warm_steps=6,
@@ -138,9 +147,14 @@ GPU = Scale(
         "16 replies, SDPA, Liger, continuous batching": _replies(16, **_LIGER, **_PAGED),
         "16 replies, SDPA, compiled, static cache": _replies(16, torch_compile=True, cache_implementation="static"),
     },
+    trl_pictures={
+        "8 chats, SDPA, 12 workers": _chats(8, **_WORKERS),
+        "16 chats, SDPA, 12 workers": _chats(16, **_WORKERS),
+        "8 chats, SDPA, 12 workers, compiled": _chats(8, torch_compile=True, **_WORKERS),
+    },
     targets={"expanded": 10, "history": 1.5, "agent": 10, "continuation": 1.5, "tokens": 1.1, "zero3": 0.95}
     | _AGAINST_PADDED
-    | _OF_OBJECTIVES
+    | _OF_OTHER_WORK
     | _ON_TWO_RANKS
     | {"qlora": 4},
 )
@@ -160,8 +174,9 @@ CPU = Scale(
     },
     qwen3_moe=_mixture(256, 96, 4, 1, 4096, experts=64, chosen=4),
     gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
+    smolvlm={"tower_layers": 2, "text_layers": 5, "vocab_size": 8192, "tiles": 1},  # a sixth of each part
     samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192}
-    | {"dpo_last": 32, "dpo_turns": 128},
+    | {"dpo_last": 32, "dpo_turns": 128, "pictures": 128},
     totals=(64,),
     tokens_a_step=4096,
     warm_steps=1,
@@ -193,9 +208,11 @@ CPU = Scale(
         "2 replies, compiled": _replies(2, torch_compile=True),
         "2 replies, continuous batching": _replies(2, **_PAGED),
     },
+    trl_pictures={f"{rows} chats": _chats(rows) for rows in (4, 2, 8)}
+    | {"4 chats, compiled": _chats(4, torch_compile=True)},
     targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95}
     | _AGAINST_PADDED
-    | _OF_OBJECTIVES
+    | _OF_OTHER_WORK
     | _ON_TWO_RANKS
     | {"qlora": 4},
     shardtune={"compile": "true"},

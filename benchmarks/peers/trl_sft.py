@@ -1,6 +1,6 @@
-"""TRL's SFTTrainer, on sequences that are tokenised already."""
+"""TRL's SFTTrainer, on sequences that are tokenised already, or on chats with pictures, which it takes as they are."""
 
-from datasets import Dataset
+from datasets import Dataset, Image, List
 from peft import LoraConfig
 from transformers import BitsAndBytesConfig
 from trl import SFTConfig, SFTTrainer
@@ -20,11 +20,19 @@ def qlora(settings):
     return {"quantization_config": quantised, "peft_config": adapters}
 
 
+def dataset_of(inputs, job):
+    if job.data == "pictures":
+        return Dataset.from_list(inputs.chats(job)).cast_column("images", List(Image()))
+    return Dataset.from_list(inputs.sequences(job))
+
+
 def train(peer):
-    dataset = Dataset.from_list(peer.inputs.sequences(peer.job))
-    settings = arguments(peer, dataset)
+    settings = arguments(peer, dataset := dataset_of(peer.inputs, peer.job))
     more = qlora(settings) | {"train_dataset": dataset, "callbacks": [Steps(peer)]}
-    SFTTrainer(str(peer.inputs.model(peer.job)), SFTConfig(**settings), **more).train()
+    trainer = SFTTrainer(str(peer.inputs.model(peer.job)), SFTConfig(**settings), **more)
+    if peer.job.data == "pictures":
+        trainer.model.get_encoder("image").requires_grad_(False)
+    trainer.train()
 
 
 if __name__ == "__main__":

@@ -29,6 +29,10 @@ class Translation:
     def switch(cls, names: str, setting: str) -> Self:
         return cls(names, lambda value, said: {setting: is_on(value)}, f"`--{setting}`")
 
+    @classmethod
+    def opposite(cls, names: str, setting: str) -> Self:
+        return cls(names, lambda value, said: {setting: not is_on(value)}, f"the opposite of `--{setting}`")
+
 
 @dataclass(frozen=True)
 class Restriction:
@@ -164,6 +168,9 @@ TRANSLATIONS = [
     Translation(
         "lora_target_modules target_modules", meanings.target_modules, "`--lora_target_modules`, also with commas"
     ),
+    Translation.rename("media_dir", "image_dir"),
+    Translation.opposite("freeze_vision_tower", "train_vision_tower"),
+    Translation.opposite("freeze_multi_modal_projector", "train_projector"),
 ]
 
 RESTRICTIONS = [
@@ -215,6 +222,11 @@ RESTRICTIONS = [
     Restriction(
         "lora_target_parameters target_parameters exclude_modules layers_to_transform layers_pattern",
         "choose what is adapted by --lora_target_modules and --lora_experts",
+    ),
+    Restriction("freeze_language_model", "name the weights that stay as they are in --freeze"),
+    Restriction(
+        "image_max_pixels image_min_pixels",
+        "the model's processor resizes pictures, so give it their size in --processor_kwargs",
     ),
 ]
 

@@ -147,8 +147,9 @@ def test_a_run_that_fails_gives_its_cause(tmp_path):
 
 
 @pytest.mark.multiprocess
-def test_each_timed_epoch_pays_for_the_reference(tmp_path):
+@pytest.mark.parametrize(("what", "speed"), [("reference", 200 / 10), ("vision tower", 200 / 8.5)])
+def test_each_timed_epoch_pays_for_the_reference_and_all_together_for_the_tower(tmp_path, what, speed):
     (tmp_path / "metrics.jsonl").write_text('{"memory/device_gib": 1}\n' * 3)
-    trace = follow([sys.executable, "-c", "print('The reference took 1.50 s.')"], tmp_path, tmp_path / "log")
+    trace = follow([sys.executable, "-c", f"print('The {what} took 1.50 s.')"], tmp_path, tmp_path / "log")
     result = replace(trace, arrivals=[30, 33.5, 37]).result(warm_steps=1, work=200, epochs=2)
-    assert (result.speed, result.warm_up_seconds) == (20, 25)
+    assert (result.speed, result.warm_up_seconds) == (speed, 25)

@@ -54,6 +54,9 @@ SAME = {
     "--eval_strategy steps --logging_steps 7": "--eval_interval 7",
     "--eval_steps 0.25 --save_steps 0.5": "--eval_interval 0.25 --checkpoint_interval 0.5",
     "--save_strategy epoch --save_steps 5 --save_total_limit 1": "--checkpoint_each_epoch --keep_checkpoints 1",
+    "--media_dir a --freeze_vision_tower false --freeze_multi_modal_projector --freeze_language_model false": (
+        "--image_dir a --train_vision_tower --train_projector false"
+    ),
     "--save_strategy no": "--save_checkpoints false",
     "--save_strategy steps": "--checkpoint_interval 500",
     "--report_to none": "--use_wandb false --use_tensorboard false",
@@ -106,6 +109,7 @@ def test_a_folder_is_a_data_set_unless_it_holds_shards():
         ("--optim adamw_torch --optimizer torch.optim:SGD", "contradicts"),
         ("--use_peft --load_in_8bit", "--load_in_8bit is refused"),
         ("--push_to_hub --hub_strategy checkpoint", "--checkpoint_url"),
+        ("--image_max_pixels 262144", "--processor_kwargs"),
         ("--neftune_noise_alpha 5", "refused"),
         ("--objective dpo --label_smoothing 0.1", "--dpo_label_smoothing"),
         ("--truncation_mode keep_start", "oldest turns"),
