@@ -20,16 +20,35 @@ def forest_with_a_long_trunk():
     return depth_and_end([270, 30, 40, 20], [[0, 1], [0, 2], [3]])
 
 
-def visible(depth, end, window):
+def with_pictures(parts, paths, pictures):
+    """`depth`, `end` and `begin`, where the parts that `pictures` numbers are pictures, each between two words."""
+
+    def tokens(part):
+        return [part, *[-1 - part] * parts[part], part] if part in pictures else [part] * parts[part]
+
+    samples = [Sample(np.array([each for part in path for each in tokens(part)], np.int32), 1) for path in paths]
+    batch = Forest.of(samples).batch()
+    ids, begin = batch["ids"][0], list(range(len(batch["end"])))
+    for node in begin[1:]:
+        if ids[node] < 0 and ids[node - 1] < 0:
+            begin[node] = begin[node - 1]
+    return torch.as_tensor(batch["depth"]), torch.as_tensor(batch["end"]), torch.tensor(begin)
+
+
+def visible(depth, end, window, begin=None):
+    """A node sees its ancestors, and with `begin` all of its own picture."""
     nodes = torch.arange(len(end))
-    return (nodes <= nodes[:, None]) & (nodes[:, None] < end) & (depth[:, None] - depth < (window or 10**6))
+    same_picture = False if begin is None else begin[:, None] == begin
+    return ((nodes <= nodes[:, None]) & (nodes[:, None] < end) | same_picture) & (
+        depth[:, None] - depth < (window or 10**6)
+    )
 
 
-def by_definition(depth, end, query, key, value, rules, sinks=None):
+def by_definition(depth, end, query, key, value, rules, sinks=None, begin=None):
     scores = query @ key.repeat_interleave(2, 1).mT * (rules.scale or 0.25)
     if rules.softcap:
         scores = rules.softcap * (scores / rules.softcap).tanh()
-    scores = scores.masked_fill(~visible(depth, end, rules.window), -torch.inf)
+    scores = scores.masked_fill(~visible(depth, end, rules.window, begin), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(1, -1, len(end), 1)], -1)
     return scores.softmax(-1)[..., : len(end)] @ value.repeat_interleave(2, 1)

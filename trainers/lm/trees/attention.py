@@ -6,7 +6,7 @@ score of one more key, whose value is zero.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.trees import blockwise
-from shardtune.trainers.lm.trees.blockwise import Kept, keys_and_mask
+from shardtune.trainers.lm.trees.blockwise import Kept, Nodes, keys_and_mask
 
 TREE_ATTENTION = "shardtune_tree"
 
@@ -29,6 +29,23 @@ class Rules:
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
+
+
+class BothWays(NamedTuple):
+    """In some models a picture's tokens also see those after them: query q sees key k if `begin[k] <= q < end[k]`.
+
+    A window limits only how far a query looks back.
+    """
+
+    begin: Tensor
+    """For text the node itself, and else the first of its run of picture tokens. A run's nodes have one `end`."""
+    windowed: bool
+    """Whether layers with a window attend so."""
+    full: bool
+    """Whether those without do."""
+
+    def applies(self, window: int | None) -> bool:
+        return self.windowed if window else self.full
 
 
 class Tree(Protocol):
@@ -54,21 +71,30 @@ def mark_varying(tensors: Iterable[Tensor]) -> None:
 class DenseTree:
     """A dense mask, which runs anywhere.
 
-    Each block of queries is given only the keys that one of them can see: the block itself and the ancestors of its
-    first node. So the time grows with the depth of the trees, and not with the square of the micro-batch.
+    Each block of queries is given only the keys that one of them can see: the block itself, the ancestors of its
+    first node, and the rest of a picture that is seen both ways. So the time grows with the depth of the trees, and not
+    with the square of the micro-batch.
     """
 
-    def __init__(self, depth: Tensor, end: Tensor, windows: Iterable[int | None] = (), room: int = 1) -> None:
+    def __init__(
+        self,
+        depth: Tensor,
+        end: Tensor,
+        windows: Iterable[int | None] = (),
+        room: int = 1,
+        both_ways: BothWays | None = None,
+    ) -> None:
         """With more `room`, more masks are kept and fewer are made again."""
-        self.depth, self.end, self.room = depth, end, room
+        self.depth, self.end, self.room, self.both_ways = depth, end, room, both_ways
         self.block = 128 if end.is_cpu else 1024  # a GPU gains more from few calls than from small ones
-        self.kept = {window: Kept.of(depth, end, self.block, window, room) for window in windows}
+        self.kept = {window: Kept.of(self._nodes(window), self.block, window, room) for window in windows}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
+        nodes = self._nodes(rules.window)
         if rules.window not in self.kept:
-            self.kept[rules.window] = Kept.of(self.depth, self.end, self.block, rules.window, self.room)
+            self.kept[rules.window] = Kept.of(nodes, self.block, rules.window, self.room)
         if query.is_cpu and not rules.softcap and not rules.dropout and query.shape[-1] >= (size := value.shape[-1]):
-            blocks = (self.depth, self.end, *self.kept[rules.window], self.block, rules.window)
+            blocks = (*nodes, *self.kept[rules.window], self.block, rules.window)
             value = F.pad(value, (0, query.shape[-1] - size)) if size < query.shape[-1] else value
             output: Tensor = blockwise.attention(query, key, value, sinks, *blocks, rules.scale)[0]
             output = output[..., :size]
@@ -77,14 +103,19 @@ class DenseTree:
         return output
 
     def varying(self) -> list[Tensor]:
-        return [self.depth, self.end, *(each for kept in self.kept.values() for each in kept)]
+        begin = [self.both_ways.begin] if self.both_ways else []
+        return [self.depth, self.end, *begin, *(each for kept in self.kept.values() for each in kept)]
+
+    def _nodes(self, window: int | None) -> Nodes:
+        begin = self.both_ways.begin if self.both_ways and self.both_ways.applies(window) else None
+        return Nodes(begin, self.depth, self.end)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # the count of blocks is data
     def _block_by_block(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None) -> Tensor:
         """A block whose mask is not kept keeps no keys and no scores either: the backward pass runs it again."""
 
         def anew(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            seen, mask = keys_and_mask(self.depth, self.end, start, self.block, rules.window)
+            seen, mask = keys_and_mask(self._nodes(rules.window), start, self.block, rules.window)
             keys, values = (each.index_select(2, seen) for each in (key, value))
             return _masked(query, keys, values, mask[: query.shape[2]].to(query.dtype), rules, sinks)
 

@@ -19,6 +19,14 @@ KEYS_KEPT = 2**17
 """A block's mask is kept while the blocks before it have fewer keys than a multiple of this: 64 MiB of masks on CPU."""
 
 
+class Nodes(NamedTuple):
+    """Key k is seen by the queries from `begin[k]`, or with no `begin` from k, up to `end[k]`."""
+
+    begin: Tensor | None
+    depth: Tensor
+    end: Tensor
+
+
 class Kept(NamedTuple):
     """The first blocks. Block b has the keys `keys[offsets[b]:offsets[b + 1]]`."""
 
@@ -28,12 +36,12 @@ class Kept(NamedTuple):
     """Each block's [queries, keys], flattened, one after another."""
 
     @classmethod
-    def of(cls, depth: Tensor, end: Tensor, block: int, window: int | None, room: int) -> "Kept":
+    def of(cls, nodes: Nodes, block: int, window: int | None, room: int) -> "Kept":
         keys, masks, offsets = [], [], [0]
-        for start in range(0, len(end), block):
+        for start in range(0, len(nodes.end), block):
             if offsets[-1] >= room * KEYS_KEPT:
                 break
-            seen, mask = keys_and_mask(depth, end, start, block, window)
+            seen, mask = keys_and_mask(nodes, start, block, window)
             keys.append(seen)
             masks.append(mask.flatten())
             offsets.append(offsets[-1] + len(seen))
@@ -43,28 +51,28 @@ class Kept(NamedTuple):
         return [mask.view(block, -1) for mask in self.masks.split((block * self.offsets.diff()).tolist())]
 
 
-def keys_and_mask(depth: Tensor, end: Tensor, start: int, block: int, window: int | None) -> tuple[Tensor, Tensor]:
+def keys_and_mask(nodes: Nodes, start: int, block: int, window: int | None) -> tuple[Tensor, Tensor]:
     """The keys that a block can see, and the mask to add to its scores. A short block's last row is repeated."""
+    begin, depth, end = nodes
     stop = min(start + block, len(end))
-    is_seen = end[:stop] > start
+    reach = stop if begin is None else int((begin < stop).sum())
+    is_seen = end[:reach] > start
     if window:
-        is_seen &= depth[:stop] > depth[start:stop].min() - window
+        is_seen &= depth[:reach] > depth[start:stop].min() - window
     keys = is_seen.nonzero()[:, 0]
     trunk = 0 if window else int((end[:start] >= stop).sum())  # these come first, and every query sees them
     queries, others = torch.arange(start, start + block, device=end.device).clamp(max=stop - 1)[:, None], keys[trunk:]
-    visible = (others <= queries) & (queries < end[others])
+    visible = ((others if begin is None else begin[others]) <= queries) & (queries < end[others])
     if window:
         visible &= depth[queries] - depth[others] < window
     return keys, F.pad(torch.where(visible, 0.0, -torch.inf), (trunk, 0))
 
 
-def _blocks(
-    depth: Tensor, end: Tensor, kept: Kept, block: int, window: int | None
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _blocks(nodes: Nodes, kept: Kept, block: int, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
     at_hand = zip(kept.keys.split(kept.offsets.diff().tolist()), kept.each_mask(block), strict=True)
-    for start in range(0, len(end), block):
-        seen, mask = next(at_hand, None) or keys_and_mask(depth, end, start, block, window)
-        yield slice(start, start + block), seen, mask[: len(end) - start]
+    for start in range(0, len(nodes.end), block):
+        seen, mask = next(at_hand, None) or keys_and_mask(nodes, start, block, window)
+        yield slice(start, start + block), seen, mask[: len(nodes.end) - start]
 
 
 def _by_node(like: Tensor, dtype: torch.dtype) -> Tensor:
@@ -82,6 +90,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
+    begin: Tensor | None,
     depth: Tensor,
     end: Tensor,
     keys: Tensor,
@@ -93,7 +102,7 @@ def attention(
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log-sum-exp of each query's scores. With the sink in it, the backward kernel is right."""
     output, log_sum = _outputs(query)
-    for at, seen, mask in _blocks(depth, end, Kept(keys, offsets, masks), block, window):
+    for at, seen, mask in _blocks(Nodes(begin, depth, end), Kept(keys, offsets, masks), block, window):
         heads = query[:, :, at], _take(key, seen), _take(value, seen)
         output[:, :, at], log_sum[:, :, at] = _forward(*heads, attn_mask=mask, scale=scale)
     if sinks is not None:
@@ -104,12 +113,12 @@ def attention(
 
 @torch.library.custom_op("shardtune::blockwise_attention_backward", mutates_args=())
 def _gradients(
-    of_output: Tensor, saved: list[Tensor], block: int, window: int | None, scale: float | None
+    of_output: Tensor, saved: list[Tensor], begin: Tensor | None, block: int, window: int | None, scale: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     query, key, value, depth, end, *kept, output, log_sum = saved
     of_query = _by_node(query, query.dtype)
     of_key, of_value = (_by_node(each, torch.float32).zero_() for each in (key, value))
-    for at, seen, mask in _blocks(depth, end, Kept(*kept), block, window):
+    for at, seen, mask in _blocks(Nodes(begin, depth, end), Kept(*kept), block, window):
         heads = query[:, :, at], _take(key, seen), _take(value, seen)
         of_query[:, :, at], *of_seen = _backward(
             of_output[:, :, at], *heads, output[:, :, at], log_sum[:, :, at], 0.0, False, attn_mask=mask, scale=scale
@@ -128,16 +137,16 @@ def _gradient_shapes(of_output: Tensor, saved: list[Tensor], *others: object) ->
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    query, key, value, sinks, *blocks, ctx.block, ctx.window, ctx.scale = inputs
-    ctx.save_for_backward(sinks, query, key, value, *blocks, *output)
+    query, key, value, sinks, begin, *blocks, ctx.block, ctx.window, ctx.scale = inputs
+    ctx.save_for_backward(sinks, begin, query, key, value, *blocks, *output)
 
 
 def _differentiate(ctx: Any, of_output: Tensor, of_log_sum: Tensor) -> tuple[Tensor | None, ...]:
-    sinks, *saved = ctx.saved_tensors
+    sinks, begin, *saved = ctx.saved_tensors
     of_sinks, (output, log_sum) = None, saved[-2:]
     if sinks is not None:
         of_sinks = -((sinks[:, None] - log_sum).exp() * (of_output * output).sum(-1)).sum((0, 2)).to(sinks.dtype)
-    return *_gradients(of_output, saved, ctx.block, ctx.window, ctx.scale), of_sinks, *[None] * 8
+    return *_gradients(of_output, saved, begin, ctx.block, ctx.window, ctx.scale), of_sinks, *[None] * 9
 
 
 attention.register_fake(_outputs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from shardtune.trainers.lm.trees.attention import Rules, mark_varying
+from shardtune.trainers.lm.trees.attention import BothWays, Rules, mark_varying
 
 _BLOCK = 128
 _A100_SHARED_BYTES = 166_912
@@ -20,13 +20,20 @@ class FlexTree:
     """Pads a micro-batch to whole blocks, with nodes that see only themselves. One kernel serves any length."""
 
     def __init__(
-        self, depth: Tensor, end: Tensor, windows: Iterable[int | None] = (), shared_bytes: int = _A100_SHARED_BYTES
+        self,
+        depth: Tensor,
+        end: Tensor,
+        windows: Iterable[int | None] = (),
+        shared_bytes: int = _A100_SHARED_BYTES,
+        both_ways: BothWays | None = None,
     ) -> None:
         nodes, self.shared_bytes = len(end), shared_bytes
         length = max(-(-(nodes + 2) // _BLOCK), 2) * _BLOCK  # 0 or 1, of blocks or of padding, would need another graph
         self.depth = F.pad(depth, (0, length - nodes)).int()
-        self.end = torch.cat([end, torch.arange(nodes, length, device=end.device) + 1]).int()
-        self.read_by_rules = [self.depth, self.end]
+        padding = torch.arange(nodes, length, device=end.device)
+        self.end = torch.cat([end, padding + 1]).int()
+        self.both_ways = both_ways._replace(begin=torch.cat([both_ways.begin, padding]).int()) if both_ways else None
+        self.read_by_rules = [self.depth, self.end, *([self.both_ways.begin] if self.both_ways else [])]
         self.masks = {window: self._block_mask(window) for window in windows}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:
@@ -57,17 +64,19 @@ class FlexTree:
         each of its queries sees each of its keys, is computed without the rule.
         """
         depth, end = self.depth, self.end
+        begin = self.both_ways.begin if self.both_ways and self.both_ways.applies(window) else None
 
         def descends(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (key <= query) & (query < end[key])
+            return ((key if begin is None else begin[key]) <= query) & (query < end[key])
 
         def descends_closely(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return descends(row, head, query, key) & (depth[query] < out_of_window[key])
 
         starts = torch.arange(0, len(end), _BLOCK, device=end.device)
         ends, depths = end.view(-1, _BLOCK), depth.view(-1, _BLOCK)
-        needed = (starts <= starts[:, None]) & (ends.amax(1) > starts[:, None])
-        full = (starts < starts[:, None]) & (ends.amin(1) >= starts[:, None] + _BLOCK)
+        earliest, latest = (starts, starts + _BLOCK - 1) if begin is None else begin.view(-1, _BLOCK).aminmax(dim=1)
+        needed = (earliest < starts[:, None] + _BLOCK) & (ends.amax(1) > starts[:, None])
+        full = (latest <= starts[:, None]) & (ends.amin(1) >= starts[:, None] + _BLOCK)
         if window:
             self.read_by_rules.append(out_of_window := depth + window)
             needed &= depths.amin(1)[:, None] - depths.amax(1) < window

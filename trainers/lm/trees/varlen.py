@@ -14,7 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
 from shardtune.trainers.lm.checks import Mismatch
-from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
+from shardtune.trainers.lm.trees.attention import BothWays, DenseTree, Rules, Tree
 from shardtune.trainers.lm.trees.branches import Branches
 
 _GROUPED_HEADS: dict[str, Any] = (
@@ -25,7 +25,9 @@ MOST_COPIES = 2**21
 """The keys that may be gathered along paths. A long dialogue that branches at each turn has its length squared."""
 
 
-def varlen_or_dense(depth: Tensor, end: Tensor, max_length: int) -> Tree:
+def varlen_or_dense(depth: Tensor, end: Tensor, max_length: int, both_ways: BothWays | None = None) -> Tree:
+    if both_ways and (both_ways.windowed or both_ways.full):
+        raise Mismatch("it cannot let a picture's tokens see each other both ways")
     is_leaf = F.pad(depth.diff() != 1, (0, 1), value=True)
     return VarlenTree(depth, end, max_length) if ((depth + 1) * is_leaf).sum() <= MOST_COPIES else DenseTree(depth, end)
 

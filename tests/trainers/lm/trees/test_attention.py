@@ -65,12 +65,12 @@ def test_flex_attention_is_given_the_same_rule(monkeypatch, rules):
         torch.testing.assert_close(tree.attend(*heads, rules, sinks), by_definition(depth, end, *heads, rules, sinks))
 
 
-def blocks_of(tree, window):
+def blocks_of(tree, window, begin=None):
     """Those that the kernel computes with the rule, those that it takes for full, and what the definition says."""
     mask = tree.masks[window]
     listed = [(mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices)]
     with_rule, full = (flex.BlockMask.from_kv_blocks(*each).to_dense()[0, 0].bool() for each in listed)
-    pairs = visible(tree.depth, tree.end, window).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    pairs = visible(tree.depth, tree.end, window, begin).unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
     return with_rule, full, pairs.any(3).any(1), pairs.all(3).all(1)
 
 
