@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from shardtune.configs.base import Settings, as_listed
 from shardtune.configs.drawing import DrawSettings, GrpoSettings
+from shardtune.configs.errors import UserError
 from shardtune.configs.model import located_model
 from shardtune.configs.plugins import load_plugin, located, names_code
 
@@ -111,6 +112,17 @@ class DistillSettings(ObjectiveSettings):
     @property
     def tasks(self) -> tuple[str, ...]:
         return ("dialogue",) if self.has_live_teacher else super().tasks
+
+    def check_teacher(self, trains: bool, is_preview: bool) -> None:
+        """It is no validator, as a resumed run's flags say only what changes."""
+        if self.is_taught and not self.teacher and not is_preview:
+            raise UserError("--objective distill needs --teacher, the model to learn from.")
+        if self.teacher and not self.is_taught and trains:
+            raise UserError("--teacher needs --objective distill, or an objective of your own that reads its tokens.")
+        if self.distill_on_policy and self.objective != "distill" and trains:
+            raise UserError("--distill_on_policy needs --objective distill.")
+        if self.has_live_teacher and self.distill_sft_weight:
+            raise UserError("--distill_on_policy trains on no replies of the data, so leave out --distill_sft_weight.")
 
 
 class ObjectiveOptions(GrpoSettings, DrawSettings, DistillSettings, DpoSettings):

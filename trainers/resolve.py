@@ -9,7 +9,6 @@ import logging
 import math
 from dataclasses import replace
 from functools import cache, partial
-from itertools import repeat
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +23,6 @@ from shardtune.configs.model import FourBitSettings, LanguageModelSettings
 from shardtune.configs.parallel import PARALLEL
 from shardtune.configs.plugins import check_trusted, is_object, names_code
 from shardtune.configs.push import PushToHubSettings
-from shardtune.configs.scores import ERRORS
 from shardtune.configs.train import LENGTH, PRESETS, RunSettings, TrainSettings
 from shardtune.configs.zero import engine_config, review_keys, stated_settings, turns_off
 from shardtune.data.dialogue.render.prompting import AS_TRAINED, PERSONS, PROMPTING, Prompting
@@ -41,7 +39,6 @@ from shardtune.trainers.lm.pretrained import Pretrained
 from shardtune.trainers.lm.trained import TrainedModel
 from shardtune.trainers.models import spec_class
 from shardtune.trainers.models.base import ModelSpec
-from shardtune.trainers.objectives import objective_of
 from shardtune.trainers.scaling import check_scaling
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.sources import SOURCES, source_class
@@ -209,19 +206,7 @@ def _check_inputs(asked: TrainSettings) -> None:
         check_run_is_apart(asked.output_dir, [*local, *(Path(data.name) for data in data_sets if data.is_folder)])
     if not asked.model:
         raise UserError("--model is missing. Give a Hugging Face hub name or a folder; for features, mlp.")
-    if asked.is_taught and not asked.teacher and asked.purpose != "preview":
-        raise UserError("--objective distill needs --teacher, the model to learn from.")
-    if asked.teacher and not asked.is_taught and asked.trains:
-        raise UserError("--teacher needs --objective distill, or an objective of your own that reads its tokens.")
-    if asked.distill_on_policy and asked.objective != "distill" and asked.trains:
-        raise UserError("--distill_on_policy needs --objective distill.")
-    if asked.has_live_teacher and asked.distill_sft_weight:
-        raise UserError("--distill_on_policy trains on no replies of the data, so leave out --distill_sft_weight.")
-    for name, weight in zip(asked.reward_funcs, asked.reward_weights or repeat(1.0), strict=False):
-        if asked.objective == "grpo" and name in ERRORS and weight > 0:
-            raise UserError(f"GRPO raises its rewards, and {name} is an error. Make it negative in --reward_weights.")
-    if asked.is_taught and objective_of(asked).reference:
-        raise UserError(f"--objective {asked.objective} takes a reference, so it cannot have a --teacher too.")
+    asked.check_teacher(asked.trains, is_preview=asked.purpose == "preview")
 
 
 def _at_hand(

@@ -2,14 +2,12 @@
 
 import gc
 import logging
-import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,6 @@ from shardtune.data.examples import Batch, Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
 from shardtune.data.packing import Packing, samples_in
 from shardtune.data.sample import Sample
-from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.cache import Entry, cached, waiting_to_build
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.storage.rows import on_host
@@ -88,7 +85,7 @@ def _with_top_tokens(plan: Plan, teacher: Teacher, ranks: Ranks, after_step: int
     entry = cached(settings.cache_dir, "teacher", 0, None, {"key": key}, lambda folder: {}, top_tokens=1)
     of_data = entry.folder / Checksum(plan.source.fingerprint.encode()).hexdigest()
     with waiting_to_build(of_data) if ranks.is_main else nullcontext():  # the jobs of a sweep take turns
-        neighbours, started = _ranks_with(entry.folder, ranks), time.perf_counter()
+        neighbours, started = ranks.sharing(entry.folder), time.perf_counter()
         store = TargetRows(entry.folder, teacher.row)
         missing = _missing(store, spans, neighbours, ranks)
         if len(missing):
@@ -118,18 +115,6 @@ def _spans(plan: Plan, after_step: int) -> Iterator[Span]:
     ):
         numbers = whole[: schedule.steps_per_epoch]
     yield from ((source.train, step.epoch, step.positions) for step in map(schedule.step, numbers))
-
-
-def _ranks_with(folder: Path, ranks: Ranks) -> list[int]:
-    """Those that have this very folder: all on a shared file system, and else those of this node."""
-    marks = [folder / f".{name}" for name in ranks.gather(secrets.token_hex(8))]
-    with writing(folder):
-        marks[ranks.rank].touch()
-    ranks.wait_for_all()
-    seen = [rank for rank, mark in enumerate(marks) if mark.exists()]
-    ranks.wait_for_all()
-    marks[ranks.rank].unlink()
-    return seen
 
 
 def _missing(store: TargetRows, spans: Sequence[Span], neighbours: list[int], ranks: Ranks) -> NDArray[np.void]:

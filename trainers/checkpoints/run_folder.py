@@ -94,7 +94,8 @@ class RunFolder:
 
     def check_shared(self, ranks: Ranks) -> None:
         """Each rank writes its own part of a checkpoint, and may later need any other's."""
-        if blind := [rank for rank, sees in enumerate(self._seen_at(self.path, ranks, _SHARING_SECONDS)) if not sees]:
+        sees_main = ranks.gather(0 in ranks.sharing(self.path, _SHARING_SECONDS))
+        if blind := [rank for rank, sees in enumerate(sees_main) if not sees]:
             raise UserError(
                 f"Rank {blind[0]} does not see the same {self.path} as rank 0, so no checkpoint there could be "
                 "resumed. Choose an --output_dir on storage that all nodes share, or add --checkpoint_url."
@@ -103,7 +104,8 @@ class RunFolder:
     def of_node(self, output_dir: Path | None, ranks: Ranks, held: ExitStack) -> "RunFolder":
         """This, the main rank's folder, on a node that sees it. Any other claims one of its own."""
         path, first = output_dir or self.path, ranks.rank - ranks.local_rank
-        is_shared = ranks.world_size == ranks.local_size or self._seen_at(path, ranks, _APART_SECONDS)[first]
+        is_one_node = ranks.world_size == ranks.local_size
+        is_shared = is_one_node or ranks.gather(0 in ranks.sharing(path, _APART_SECONDS))[first]
         folder, keeper = (self, 0) if is_shared else (RunFolder(path), first)
         keepers = ranks.gather(keeper)
         folder.keepers, folder.peers = sorted({*keepers}), [rank for rank, own in enumerate(keepers) if own == keeper]
@@ -111,17 +113,6 @@ class RunFolder:
             held.enter_context(folder.claimed())
             folder.check_holds_nothing_else()
         return folder
-
-    def _seen_at(self, path: Path, ranks: Ranks, seconds: float) -> list[bool]:
-        """For each rank, whether its `path` is the main rank's folder."""
-        token = self.path / ranks.from_main(lambda: f".shared-{secrets.token_hex(8)}")
-        ranks.from_main(token.touch)
-        deadline = time.monotonic() + seconds
-        while not (seen := path / token.name in path.glob(".shared-*")) and time.monotonic() < deadline:
-            time.sleep(0.2)  # a network file system may show it late
-        sightings = ranks.gather(seen)
-        ranks.from_main(token.unlink)
-        return sightings
 
     def begun(self) -> RunState | None:
         """The state of the folder's run. If that is lost, a checkpoint still knows which run this is."""

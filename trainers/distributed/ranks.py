@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
 import torch
@@ -152,6 +153,23 @@ class Ranks:
     def from_main(self, work: Callable[[], T]) -> T:
         """What `work` gives on the main rank, which alone does it."""
         return cast(T, self.gather(work() if self.is_main else None)[0])
+
+    def sharing(self, folder: Path, patience: float = 0) -> list[int]:
+        """The ranks whose `folder` is this rank's: all on a shared file system, and else those of this node.
+
+        All call it. A network file system may show a new file late, so each looks for the others `patience` seconds.
+        """
+        marks = [folder / f".shared-{name}" for name in self.gather(secrets.token_hex(8))]
+        with suppress(OSError):  # this node may lack the folder
+            marks[self.rank].touch()
+        self.wait_for_all()
+        deadline = time.monotonic() + patience
+        while not (seen := {marks[self.rank], *folder.glob(".shared-*")}) >= {*marks} and time.monotonic() < deadline:
+            time.sleep(0.2)
+        self.wait_for_all()
+        with suppress(OSError):
+            marks[self.rank].unlink()
+        return [rank for rank, mark in enumerate(marks) if mark in seen]
 
     def check_same(self, what: str, value: object) -> None:
         values = self.gather(value)

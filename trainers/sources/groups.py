@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from statistics import fmean, mean, stdev
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
-from shardtune.configs.scores import TOTAL
+from shardtune.configs.scores import ERRORS, TOTAL
 from shardtune.configs.train import TrainSettings
 from shardtune.data.packing import FILLER
 from shardtune.data.sample import Sample
@@ -42,6 +43,11 @@ class GroupSource(DrawingSource):
             raise UserError("--objective grpo needs --reward_funcs, which say how good a reply is.")
         if settings.num_generations < 2:
             raise UserError("GRPO compares the replies to a prompt, so --num_generations must be at least 2.")
+        for name, weight in zip(settings.reward_funcs, settings.reward_weights or repeat(1.0), strict=False):
+            if name in ERRORS and weight > 0:
+                raise UserError(
+                    f"GRPO raises its rewards, and {name} is an error. Make it negative in --reward_weights."
+                )
         defaults = super().defaults(settings)
         return defaults | {
             "learning_rate": 1e-5 if "learning_rate" in defaults else 1e-6,
