@@ -2,13 +2,13 @@
 
 import inspect
 import re
-from collections.abc import Iterable
-from typing import Annotated, Self
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from shardtune.configs.base import BoolOrAuto, Settings, as_listed
-from shardtune.configs.errors import suggestion
+from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.plugins import all_located, first_free, load_plugin, names_code
 
 SCORE_NAMES = (
@@ -28,6 +28,18 @@ _OF_DPO_IN_TRL = {"rewards/accuracies": "rewards/accuracy", "rewards/margins": "
 
 def _listed(given: object) -> Iterable[object]:
     return given if isinstance(given, list | tuple) else [] if given is None else [given]
+
+
+def load_reward(reference: str) -> Callable[..., Any]:
+    """One of the user's functions. It is given what its parameters name."""
+    function = load_plugin(reference, "--reward_funcs")
+    try:
+        inspect.signature(function)
+    except ValueError as error:  # a builtin, such as max
+        raise UserError(
+            f"--reward_funcs {reference} does not name its parameters. Call it in a function that takes completions."
+        ) from error
+    return function
 
 
 class RewardSettings(Settings):
@@ -75,7 +87,7 @@ class RewardSettings(Settings):
     @property
     def reward_columns(self) -> list[str]:
         """Those that the user's functions name as parameters. It imports them, so do not ask it of stored settings."""
-        own = [load_plugin(reference, "--reward_funcs") for reference in self.reward_funcs if names_code(reference)]
+        own = [load_reward(reference) for reference in self.reward_funcs if names_code(reference)]
         parameters = (each for function in own for each in inspect.signature(function).parameters.values())
         return sorted({each.name for each in parameters if each.kind is not each.VAR_KEYWORD} - {*ALWAYS_GIVEN})
 

@@ -13,6 +13,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.model import FourBitSettings
 from shardtune.configs.objective import OBJECTIVE_OPTIONS
 from shardtune.configs.plugins import check_trusted
+from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.io.progress import progress
 from shardtune.data.tokenizer import vocabulary_digest
@@ -71,14 +72,7 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
         raise UserError("eval needs --model and --data.")
     settings, used = with_model_to_use(settings)
     if (run := used.state) and settings.objective and settings.objective == run.settings.get("objective"):
-        as_trained = run.train_settings().model_dump(include=OBJECTIVE_OPTIONS)
-        if run.train_settings().draws_replies:
-            as_trained["max_new_tokens"] = run.train_settings().max_new_tokens
-        for tool in () if "tools" in settings.given() else as_trained["tools"]:
-            check_trusted(tool, "The run's stored --tools", settings.trust_remote_code)
-        commits = run.train_settings().hub_commits
-        as_trained["hub_commits"] = {name: commits[name] for name in commits if name == as_trained["teacher"]}
-        settings = EvalSettings.parse(as_trained | settings.given())
+        settings = _with_objective_of(run.train_settings(), settings)
     ranks = Ranks.from_environment()
     with ranks.connected(), ExitStack() as held:
         plan = make_plan(settings, ranks.world_size, smallest_device(ranks))
@@ -99,6 +93,15 @@ def run_evaluation(settings: EvalSettings) -> dict[str, float]:
 
             scores = measure(plan, layout, engine, examples, used.step or 0, report)
     return {"samples": len(examples), **scores}
+
+
+def _with_objective_of(run: TrainSettings, asked: EvalSettings) -> EvalSettings:
+    """`asked`, with the run's own value for each option of the objective that it leaves out."""
+    as_trained = run.model_dump(include=OBJECTIVE_OPTIONS | ({"max_new_tokens"} if run.draws_replies else set()))
+    for tool in () if "tools" in asked.given() else run.tools:
+        check_trusted(tool, "The run's stored --tools", asked.trust_remote_code)
+    as_trained["hub_commits"] = {name: commit for name, commit in run.hub_commits.items() if name == run.teacher}
+    return EvalSettings.parse(as_trained | asked.given())
 
 
 def _reference_plan(settings: EvalSettings, run: RunState | None, scored: DialogueSource, ranks: Ranks) -> Plan:

@@ -6,7 +6,6 @@ from copy import copy
 from dataclasses import replace
 from itertools import islice
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,7 +20,7 @@ from shardtune.trainers.models.language import LanguageModelSpec
 from shardtune.trainers.objectives.base import Targets
 from shardtune.trainers.objectives.distill import on_policy
 from shardtune.trainers.plan import Plan
-from shardtune.trainers.sources.drawing import DrawingSource
+from shardtune.trainers.sources.drawing import DrawingSource, rows_by_sample
 from shardtune.trainers.teacher import Teacher
 
 
@@ -61,23 +60,18 @@ class LiveTeacher:
         return self._logits_of(states_MH)[:, : self.teacher.vocabulary]
 
     def _states(self, samples: Sequence[Sample]) -> list[Tensor]:
-        """They wait in host memory."""
+        """They wait in host memory. The student may have drawn its head's padding, which the teacher lacks."""
+        known = [replace(sample, ids=sample.ids.clip(max=self.teacher.vocabulary - 1)) for sample in samples]
+        found = rows_by_sample(self.engine, known, self._batches_of, self._states_at)
+        return [found[number] for number in range(len(samples))]
 
-        def note(targets: Targets) -> dict[str, Tensor]:
-            states_MH, self._logits_of = targets.states()
-            self.teacher.check_finite(bool(states_MH.isfinite().all()))
-            rows = states_MH.cpu().split(targets.lengths.tolist())
-            found.update(zip(targets.fields["number"].tolist(), rows, strict=True))
-            return {}
-
-        found, last_id = dict[int, Tensor](), self.teacher.vocabulary - 1  # the student may draw its head's padding
-        numbered = [
-            replace(sample, ids=sample.ids.clip(max=last_id), fields={"number": np.array([number])})
-            for number, sample in enumerate(samples)
-        ]
-        batches = self.packing.rank_batches(numbered or [FILLER], self.layout)
+    def _batches_of(self, samples: list[Sample]) -> RankBatches:
+        batches = self.packing.rank_batches(samples or [FILLER], self.layout)
         own = batches.micro_batches
         own += own[-1:] * (max(self.engine.ranks.gather(len(own))) - len(own))  # ZeRO-3 needs all ranks in each
-        with self.engine.inference():
-            self.engine.run(batches, objective=note)
-        return [found[number] for number in range(len(samples))]
+        return batches
+
+    def _states_at(self, targets: Targets) -> Tensor:
+        states_MH, self._logits_of = targets.states()
+        self.teacher.check_finite(bool(states_MH.isfinite().all()))
+        return states_MH

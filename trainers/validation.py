@@ -10,7 +10,7 @@ from shardtune.configs.commands import SamplingSettings
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.scores import CUT, SCORE_NAMES, TOTAL
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.questions import Question, stored_questions
+from shardtune.data.dialogue.questions import Question, StoredQuestions
 from shardtune.data.dialogue.render.rendering import Renderer
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.models.base import ModelSpec
@@ -121,9 +121,11 @@ class Validation:
             raise UserError(f"--reward_funcs scores replies to dialogues, and this is --task {self.settings.task}.")
         if not (examples := source.val if self.settings.trains else source.val or source.train):
             raise UserError("--reward_funcs needs validation data. Raise --val_ratio or give --val_data.")
-        renderer = source.template and Renderer(source.template, source.prompting)
-        if renderer and (questions := stored_questions(source.cache_entry.folder, examples, renderer)):
-            return questions
+        if source.template:
+            split, renderer = "val" if source.val else "train", Renderer(source.template, source.prompting)
+            stored = StoredQuestions(source.cache_entry.folder, split, examples, renderer)
+            if questions := stored.spread(self.settings.eval_prompts):
+                return questions
         raise UserError("--reward_funcs needs the text of the validation prompts, and these records hold token ids.")
 
     def _check_best_metric(self, model: ModelSpec) -> None:

@@ -13,7 +13,7 @@ from shardtune.data.dialogue.corpus import DialogueCorpus
 from shardtune.data.dialogue.counts import Lengths
 from shardtune.data.dialogue.history import History
 from shardtune.data.dialogue.items import Item, Person
-from shardtune.data.dialogue.questions import store_prompts, store_questions
+from shardtune.data.dialogue.questions import evenly, store_questions
 from shardtune.data.dialogue.render.encoding import NO_IDS
 from shardtune.data.dialogue.render.prompting import Persona
 from shardtune.data.dialogue.render.rendering import Rendered, Renderer
@@ -113,15 +113,13 @@ class Builder:
         return of_source
 
     def write_questions(self, folder: Path) -> None:
-        """The text of an even spread of the examples, for reward functions."""
-        usable = [(number, each) for number, each in enumerate(self.kept[self.scored_split]) if not each.is_tokenised]
-        count = min(self.settings.eval_prompts, len(usable))
-        chosen = (usable[at * len(usable) // count] for at in range(count))
-        store_questions(folder, {number: self._sample(each) for number, each in chosen})
-
-    def write_prompts(self, folder: Path) -> None:
+        """The text of every example that replies are drawn for, or of an even spread for reward functions."""
         for split, examples in self.kept.items():
-            store_prompts(folder, split, map(self._sample, examples))
+            numbers = [*range(len(examples))]
+            if not self.settings.draws_replies:
+                numbers = [number for number in numbers if not examples[number].is_tokenised]
+                numbers = [numbers[at] for at in evenly(len(numbers), self.settings.eval_prompts)]
+            store_questions(folder, split, ((number, self._sample(examples[number])) for number in numbers))
 
     def _sample(self, pending: _Pending) -> Item:
         return self.corpus.items[pending.origin].until(pending.end)._replace(person=pending.person)

@@ -156,10 +156,8 @@ def _entry(
                 written = builder.write(split, SampleWriter(folder, split, files))
                 if unusable := [paths for source, paths in enumerate(of_split) if paths and not written[source]]:
                     raise _nothing_usable(unusable[0], builder)
-            if settings.reward_funcs:
+            if settings.reward_funcs or settings.draws_replies:
                 builder.write_questions(folder)
-            if settings.draws_replies:
-                builder.write_prompts(folder)
         persons = [persona.model_dump(mode="json") for persona in builder.personas.values()]
         facts = {"counts": builder.counts.model_dump(), "lengths": builder.lengths.model_dump(), "persons": persons}
         return facts | {"marks": corpus.chosen_marks, "pictures": corpus.pictures and corpus.pictures.fingerprint}
@@ -168,8 +166,8 @@ def _entry(
     later = settings.model_dump(include=_DECIDING_LATER) | {"table": ROW.descr}
     if template:
         later |= {"tool_template": template.tool_source, "thinks": template.preamble.thinks}
-    if settings.reward_funcs:
-        later |= {"questions": [settings.eval_prompts, Item._fields], "for_rewards": settings.reward_columns}
+    if settings.reward_funcs or settings.draws_replies:
+        later |= {"stored_questions": [settings.eval_prompts, Item._fields], "for_rewards": settings.reward_columns}
     if lists_pictures or picture_files:
         later["pictures"] = [picture_files, settings.max_image_pixels] if picture_files else "listed"
     return cached(settings.cache_dir, data[0].stem, *sizes, key, build, later, rendering=RENDERING_VERSION), prompting

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -30,8 +30,8 @@ from shardtune.data.dialogue.split import digest
 from shardtune.data.io.progress import progress
 from shardtune.data.sample import Ids
 
-_FILE, _STORED = "questions.json", TypeAdapter(dict[int, Item])
-_ITEM, _PLACE = TypeAdapter(Item), np.dtype([("start", "<i8"), ("stop", "<i8"), ("is_new_kind", "?")])
+_ITEM = TypeAdapter(Item)
+_PLACE = np.dtype([("number", "<i8"), ("start", "<i8"), ("stop", "<i8"), ("is_new_kind", "?")])
 _TYPICAL = 1000
 
 
@@ -71,59 +71,49 @@ class _Asker:
         number = 1 + sum(turn.role == "assistant" for turn in item.context)
         return Question(ids, styled, reference, parser, item.anchor, number, item.columns, prompt)
 
-    def of_example(self, item: Item, examples: DialogueExamples, number: int) -> Question:
-        sample, *_ = examples.samples_of(np.array([number]))
-        return self.question(item, self.prompter.to_train(item)[0], np.array(sample.ids[: sample.prompt_length]))
 
-
-def store_questions(folder: Path, samples: Mapping[int, Item]) -> None:
-    """In a cache entry, by the numbers of their examples."""
-    (folder / _FILE).write_bytes(_STORED.dump_json({number: _placeless(each) for number, each in samples.items()}))
-
-
-def _placeless(sample: Item) -> Item:
-    return sample._replace(place="", anchor=Anchor(), tail=())
-
-
-def stored_questions(folder: Path, examples: DialogueExamples, renderer: Renderer) -> list[Question]:
-    """Each has the very ids after which its reply is trained."""
-    asker, items = _Asker(renderer.prompter), _STORED.validate_json((folder / _FILE).read_bytes())
-    return [asker.of_example(item, examples, number) for number, item in items.items()]
-
-
-def store_prompts(folder: Path, split: str, samples: Iterable[Item]) -> None:
-    """In a cache entry, the text of every example of a split that replies are drawn for."""
+def store_questions(folder: Path, split: str, samples: Iterable[tuple[int, Item]]) -> None:
+    """In a cache entry, the text of those examples of a split that replies are drawn for, each with its number."""
     places, kinds = bytearray(), set[object]()
-    with (folder / f"{split}.prompts").open("wb") as file:
-        for sample in samples:
+    with (folder / f"{split}.questions").open("wb") as file:
+        for number, sample in samples:
             kind = (sample.reply.is_blank, bool(sample.reply.calls), *json.loads(sample.columns or "{}"))
-            start = file.tell()
-            file.write(_ITEM.dump_json(_placeless(sample)))
-            places += np.array([(start, file.tell(), kind not in kinds)], _PLACE).tobytes()
+            start, placeless = file.tell(), sample._replace(place="", anchor=Anchor(), tail=())
+            file.write(json.dumps(placeless, ensure_ascii=False).encode(errors="surrogatepass"))  # pictures' marks
+            places += np.array([(number, start, file.tell(), kind not in kinds)], _PLACE).tobytes()
             kinds.add(kind)
     (folder / f"{split}.places").write_bytes(places)
 
 
-class StoredPrompts:
-    """Each is read when it is asked for."""
+class StoredQuestions:
+    """Each is read when it is asked for, and has the very ids after which its reply is trained."""
 
-    def __init__(self, folder: Path, split: str, renderer: Renderer) -> None:
-        self.path, self.asker = folder / f"{split}.prompts", _Asker(renderer.prompter)
+    def __init__(self, folder: Path, split: str, examples: DialogueExamples, renderer: Renderer) -> None:
+        self.path, self.examples, self.asker = folder / f"{split}.questions", examples, _Asker(renderer.prompter)
         self.places = np.fromfile(folder / f"{split}.places", _PLACE)
 
-    def questions(self, examples: DialogueExamples, numbers: Iterable[int]) -> list[Question]:
+    def at(self, indices: Iterable[int]) -> list[Question]:
         questions = []
         with self.path.open("rb") as file:
-            for number in numbers:
-                start, stop, _ = self.places[number].item()
-                item = _ITEM.validate_json(os.pread(file.fileno(), stop - start, start))
-                questions.append(self.asker.of_example(item, examples, number))
+            for index in indices:
+                number, start, stop, _ = self.places[index].item()
+                item = _ITEM.validate_python(json.loads(os.pread(file.fileno(), stop - start, start)))
+                sample, *_ = self.examples.samples_of(np.array([number]))
+                prompt, ids = self.asker.prompter.to_train(item)[0], np.array(sample.ids[: sample.prompt_length])
+                questions.append(self.asker.question(item, prompt, ids))
         return questions
 
-    def typical(self, examples: DialogueExamples) -> list[Question]:
+    def spread(self, most: int) -> list[Question]:
+        return self.at(evenly(len(self.places), most))
+
+    def typical(self) -> list[Question]:
         """An even spread, and the first with each set of columns."""
-        spread = np.arange(0, len(self.places), -(-len(self.places) // _TYPICAL))
-        return self.questions(examples, np.union1d(spread, np.flatnonzero(self.places["is_new_kind"])))
+        return self.at(np.union1d(evenly(len(self.places), _TYPICAL), np.flatnonzero(self.places["is_new_kind"])))
+
+
+def evenly(total: int, most: int) -> list[int]:
+    count = min(most, total)
+    return [at * total // count for at in range(count)]
 
 
 def read_questions(

@@ -49,7 +49,7 @@ class Tokens(list[int]):
     """Those of a reply."""
 
     entropy = 0.0
-    """Summed over them, if they were sampled."""
+    """Summed over them, if they were sampled for training."""
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Decoder:
     settings: SamplingSettings
     stop_ids: list[int]
     stop_strings: StopStringCriteria | None = None
-    is_plain: bool = False
-    """Whether the penalties in the model's generation config are off, so that tokens follow from its logits alone."""
+    for_training: bool = False
+    """Then tokens follow from the logits alone, without the generation config's penalties, and entropy is measured."""
 
     @torch.no_grad()
     @reading_prompts_once()
@@ -74,8 +74,9 @@ class Decoder:
 
         def choose(ids: Tensor, logits: Tensor) -> Tensor:
             tokens = draw(logits, numbers[rows, ids.shape[1] - start].to(logits.device), self.settings)
-            entropy = torch.special.entr((logits.float() / self.settings.temperature).softmax(1)).sum(1)
-            entropies[rows, ids.shape[1] - start] = entropy.to(entropies.device)
+            if self.for_training:
+                entropy = torch.special.entr((logits.float() / self.settings.temperature).softmax(1)).sum(1)
+                entropies[rows, ids.shape[1] - start] = entropy.to(entropies.device)
             return torch.full_like(logits, -math.inf).scatter_(1, tokens[:, None], 0)
 
         def has_stopped(ids: Tensor) -> Tensor:
@@ -123,7 +124,7 @@ class Decoder:
 
     def longest_in_company(self) -> float:
         """A row of more tokens than this is a batch of its own, or the batch would change its replies."""
-        if not self.is_plain and any(getattr(self.lm.generation_config, name, None) for name in _OF_ONE_ROW):
+        if not self.for_training and any(getattr(self.lm.generation_config, name, None) for name in _OF_ONE_ROW):
             return 0
         rope = getattr(self.lm.config.get_text_config(), "rope_parameters", None) or {}
         kinds = [each for each in (rope, *rope.values()) if isinstance(each, dict)]
@@ -199,7 +200,7 @@ class Decoder:
             return_dict_in_generate=True,
             synced_gpus=False,
             **_TURNED_OFF,
-            **(dict.fromkeys(_PENALTIES) if self.is_plain else {}),
+            **(dict.fromkeys(_PENALTIES) if self.for_training else {}),
             **options,
         )
         return output.sequences, next(filter(_bytes_in, output.values()), None)

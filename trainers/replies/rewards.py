@@ -18,8 +18,8 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from shardtune.configs.errors import UserError, listed, shortened
-from shardtune.configs.plugins import failure_in, load_plugin, names_code
-from shardtune.configs.scores import ALWAYS_GIVEN, TOTAL, RewardSettings
+from shardtune.configs.plugins import failure_in, names_code
+from shardtune.configs.scores import ALWAYS_GIVEN, TOTAL, RewardSettings, load_reward
 from shardtune.data.dialogue.items import Turn
 from shardtune.data.dialogue.questions import Question
 from shardtune.trainers.distributed.ranks import Ranks
@@ -53,7 +53,7 @@ class Rewards:
         self.entries = dict(zip(settings.reward_names, settings.reward_funcs, strict=True))
         self.weights, self.has_total = settings.reward_weights or [1.0] * len(self.entries), settings.sums_rewards
         own = {name: reference for name, reference in self.entries.items() if names_code(reference)}
-        self.functions = {name: load_plugin(reference, "--reward_funcs") for name, reference in own.items()}
+        self.functions = {name: load_reward(reference) for name, reference in own.items()}
         records = [json.loads(question.columns or "{}") for question in questions]
         self.are_texts = not has_turns and all("prompt" in record for record in records)
         """As in TRL, records whose prompt is plain text give texts, unless replies have turns. Others give messages."""

@@ -30,7 +30,7 @@ class Sampler:
     """
 
     prepared: Callable[[], AbstractContextManager[object]] = nullcontext
-    is_plain = False
+    for_training = False
     """As in `Decoder`."""
     advice = "Lower --max_length or --max_new_tokens, or start fewer ranks, so that each has more GPUs."
 
@@ -56,7 +56,7 @@ class Sampler:
         self, requests: Sequence[Request], settings: SamplingSettings, done: Container[int] = ()
     ) -> Iterator[Replies]:
         """In a round, each rank makes a batch. The requests whose numbers are in `done` are left out."""
-        ranks, decoder = self.ranks, Decoder(self.lm, settings, self.stop_ids, self.stop_strings, self.is_plain)
+        ranks, decoder = self.ranks, Decoder(self.lm, settings, self.stop_ids, self.stop_strings, self.for_training)
         with self.prepared(), varying_shapes():
             budget = self._budget(decoder, requests)
         batches = batches_of(requests, budget.rows_with)
@@ -96,10 +96,10 @@ class EngineSampler(Sampler):
         tokenizer: "Tokenizer | None",
         stop_ids: Sequence[int],
         ranks: Ranks,
-        is_plain: bool = False,
+        for_training: bool = False,
     ) -> None:
         super().__init__(model.lm, tokenizer, stop_ids, ranks)
-        self.is_plain = is_plain
+        self.for_training = for_training
         self.prepared, self.is_shared = model.own_attention, ranks.world_size > 1 and is_partitioned(model)
 
     def _budget(self, decoder: Decoder, requests: Sequence[Request]) -> Budget:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardtune.configs.errors import UserError
+from shardtune.configs.text import without_surrogates
 from shardtune.data.dialogue.items import ToolCall
 from shardtune.data.dialogue.tools import named_tools
 from shardtune.trainers.distributed.ranks import Ranks
@@ -85,7 +86,7 @@ class Tools:
 
 def _text(value: object) -> str:
     """No tokenizer takes half an emoji."""
-    return str(value).encode(errors="replace").decode()
+    return without_surrogates(str(value))
 
 
 def _failure(error: object) -> Result:

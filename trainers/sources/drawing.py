@@ -8,24 +8,26 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from shardtune.configs.commands import SamplingSettings
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
-from shardtune.data.dialogue.questions import Question, StoredPrompts
+from shardtune.data.dialogue.questions import Question, StoredQuestions
 from shardtune.data.dialogue.render.rendering import Renderer
 from shardtune.data.examples import Examples, Layout, RankBatches
 from shardtune.data.sample import Sample
 from shardtune.trainers.estimate.memory import DataBounds
 from shardtune.trainers.feed import as_tensors
 from shardtune.trainers.lm.pretrained import Pretrained
+from shardtune.trainers.objectives.base import Targets
 from shardtune.trainers.replies.completions import Completion
 from shardtune.trainers.replies.decoding import requests_for
 from shardtune.trainers.replies.sampler import EngineSampler
 from shardtune.trainers.replies.tools import Tools
 from shardtune.trainers.replies.turns import Answerer
 from shardtune.trainers.schedule import Step
-from shardtune.trainers.sources.base import DataSummary, Fed, Live, counted
+from shardtune.trainers.sources.base import DataSummary, Fed, Live, LiveModel, counted
 from shardtune.trainers.sources.dialogue import DialogueSource
 
 _REPLY_TOKENS = 512
@@ -42,7 +44,8 @@ class DrawingSource(DialogueSource):
         assert self.template
         renderer = Renderer(self.template, self.prompting)
         self.answerer = Answerer(renderer, tools, settings.max_tool_calling_iterations)
-        self.asked = {name: StoredPrompts(self.cache_entry.folder, name, renderer) for name in self.splits}
+        folder = self.cache_entry.folder
+        self.asked = {name: StoredQuestions(folder, name, examples, renderer) for name, examples in self.splits.items()}
         self.annotated: Callable[[RankBatches], RankBatches] = lambda batches: batches
         """It may add fields to the micro-batches. All ranks call it together."""
 
@@ -75,7 +78,7 @@ class DrawingSource(DialogueSource):
         name = "val" if examples is self.val else "train"
         for start in range(0, len(span), size):
             indices = self.splits[name].indices(1, span[start : start + size])
-            completions = self._completions(self.asked[name].questions(self.splits[name], indices), live, 0)
+            completions = self._completions(self.asked[name].at(indices), live, 0)
             yield self.batches_of(self.samples_of(completions, self.splits[name].rows["weight"][indices]), live)
 
     def indices_of(self, step: Step) -> NDArray[np.int64]:
@@ -83,7 +86,7 @@ class DrawingSource(DialogueSource):
 
     def draw(self, step: Step, live: Live) -> tuple[list[Completion], dict[str, float]]:
         """A prompt's replies follow each other."""
-        started, questions = time.perf_counter(), self.asked["train"].questions(self.train, self.indices_of(step))
+        started, questions = time.perf_counter(), self.asked["train"].at(self.indices_of(step))
         with live.engine.drawing():
             completions = self._completions(questions, live, step.number)
         lengths = [int(each.mask.sum()) for each in completions]
@@ -108,7 +111,7 @@ class DrawingSource(DialogueSource):
             batch_size=settings.eval_generation_batch_size,
         )
         requests = requests_for([each.ids for each in questions], sampling, settings.max_length, step)
-        sampler = EngineSampler(live.engine.module, None, self.stop_ids, live.engine.ranks, is_plain=True)
+        sampler = EngineSampler(live.engine.module, None, self.stop_ids, live.engine.ranks, for_training=True)
         return self.answerer.completions(
             sampler, questions, requests, sampling, lambda share: live.report("drawing", share)
         )
@@ -177,3 +180,23 @@ class DrawingSource(DialogueSource):
             ("tools", ", ".join(self.answerer.tools.functions)),
         ]
         return DataSummary(facts, described, self.caveats())
+
+
+def rows_by_sample(
+    engine: LiveModel,
+    samples: Sequence[Sample],
+    batches_of: Callable[[list[Sample]], RankBatches],
+    of_targets: Callable[[Targets], Tensor],
+) -> dict[int, Tensor]:
+    """A pass that gives a row for each target, in host memory, by the number of each sample that this rank has run."""
+
+    def note(targets: Targets) -> dict[str, Tensor]:
+        rows = of_targets(targets).cpu().split(targets.lengths.tolist())
+        found.update(zip(targets.fields["number"].tolist(), rows, strict=True))
+        return {}
+
+    found = dict[int, Tensor]()
+    batches = batches_of([replace(each, fields={"number": np.array([number])}) for number, each in enumerate(samples)])
+    with engine.inference():
+        engine.run(batches, objective=note)
+    return found

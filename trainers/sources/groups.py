@@ -9,7 +9,6 @@ from statistics import fmean, mean, stdev
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from shardtune.configs.errors import UserError
@@ -17,13 +16,12 @@ from shardtune.configs.scores import ERRORS, TOTAL
 from shardtune.configs.train import TrainSettings
 from shardtune.data.packing import FILLER
 from shardtune.data.sample import Sample
-from shardtune.trainers.objectives.base import Targets
 from shardtune.trainers.objectives.grpo import logprobs_at
 from shardtune.trainers.replies.rewards import Rewards, Values, on_main
 from shardtune.trainers.replies.scores import mean_of
 from shardtune.trainers.schedule import Step
 from shardtune.trainers.sources.base import Fed, Live
-from shardtune.trainers.sources.drawing import DrawingSource
+from shardtune.trainers.sources.drawing import DrawingSource, rows_by_sample
 
 _LEAST_DEVIATION = 1e-4
 
@@ -33,8 +31,7 @@ class GroupSource(DrawingSource):
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)
-        typical = self.asked["train"].typical(self.train)
-        self.rewards = Rewards(settings, typical, has_turns=bool(settings.tools))
+        self.rewards = Rewards(settings, self.asked["train"].typical(), has_turns=bool(settings.tools))
 
     @classmethod
     def defaults(cls, settings: TrainSettings) -> dict[str, Any]:
@@ -123,18 +120,11 @@ class GroupSource(DrawingSource):
 
     def _logprobs(self, samples: Sequence[Sample], live: Live) -> list[NDArray[np.float32]]:
         """Those of each sample's targets, on all ranks."""
-
-        def note(targets: Targets) -> dict[str, torch.Tensor]:
-            values = targets.from_logits(partial(logprobs_at, self.settings.temperature), targets.ids)
-            rows = values.cpu().split(targets.lengths.tolist())
-            own.update(zip(targets.fields["number"].tolist(), map(torch.Tensor.numpy, rows), strict=True))
-            return {}
-
-        own = dict[int, NDArray[np.float32]]()
-        numbered = [replace(sample, fields={"number": np.array([number])}) for number, sample in enumerate(samples)]
-        with live.engine.inference():
-            live.engine.run(self.train.packing.rank_batches(numbered, live.layout), objective=note)
-        found = {number: row for part in live.engine.ranks.gather(own) for number, row in part.items()}
+        at_temperature = partial(logprobs_at, self.settings.temperature)
+        batches_of = partial(self.train.packing.rank_batches, layout=live.layout)
+        own = rows_by_sample(live.engine, samples, batches_of, lambda each: each.from_logits(at_temperature, each.ids))
+        arrays = {number: rows.numpy() for number, rows in own.items()}
+        found = {number: rows for part in live.engine.ranks.gather(arrays) for number, rows in part.items()}
         return [found[number] for number in range(len(samples))]
 
 

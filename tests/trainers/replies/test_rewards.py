@@ -126,6 +126,7 @@ def test_a_failed_function_is_named_and_no_reply_is_made_twice(code, cause, mode
         ({"reward_funcs": "tool_call_accuracy"}, "no reference is a call"),
         ({"reward_funcs": "exactmatch"}, "Did you mean exact_match"),
         ({"reward_funcs": torch.nn.Linear(1, 1)}, "is a model"),
+        ({"reward_funcs": max}, "does not name its parameters"),
         ({"reward_funcs": "chrf", "reward_weights": [1, 2]}, "a weight for each"),
     ],
 )

@@ -97,7 +97,7 @@ def test_a_trunk_is_computed_once_and_changes_no_reply(family, shares):
         for trunk in trunks
         for n in range(4)
     ]
-    decoder, computed = Decoder(lm, SamplingSettings(), [1]), []
+    decoder, computed = Decoder(lm, SamplingSettings(), [1], for_training=True), []
     lm.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel()))
     apart = decoder.replies([request._replace(trunk=0) for request in requests])
     without, shared = sum(computed), decoder.replies(requests)
@@ -111,7 +111,7 @@ def test_reading_a_prompt_once_for_its_replies_changes_none(family, lengths, mon
     lm, rng = build(family, {"vocab_size": 50, "eos_token_id": 1}, {}).eval(), np.random.default_rng(0)
     prompts = [rng.integers(2, 50, length, np.int32) for length in lengths]
     requests = [Request(prompt, (len(prompt), n), 3 + 2 * n) for prompt in prompts for n in range(4)]
-    decoder, read = Decoder(lm, SamplingSettings(), [1]), mock.Mock(wraps=key_values.pairwise)
+    decoder, read = Decoder(lm, SamplingSettings(), [1], for_training=True), mock.Mock(wraps=key_values.pairwise)
     apart = decoder.replies(requests)
     monkeypatch.setattr(key_values, "_LEAST_TOKENS_SAVED", 0)
     monkeypatch.setattr(key_values, "pairwise", read)
@@ -126,4 +126,4 @@ def test_replies_to_train_on_are_drawn_without_the_models_penalties():
     plain = Decoder(lm, SamplingSettings(), [1]).replies(requests)
     lm.generation_config.repetition_penalty = 50.0
     assert Decoder(lm, SamplingSettings(), [1]).replies(requests) != plain
-    assert Decoder(lm, SamplingSettings(), [1], is_plain=True).replies(requests) == plain
+    assert Decoder(lm, SamplingSettings(), [1], for_training=True).replies(requests) == plain
