@@ -78,7 +78,7 @@ class Validation:
             return {}
         sampling = self._sampling(settings.eval_temperature, settings.eval_num_samples, settings.max_new_tokens)
         prompts = [question.ids for question in self.questions]
-        requests = requests_for(prompts, sampling, source.pretrained.positions or 2**31)
+        requests = requests_for(prompts, sampling, source.pretrained.positions or 2**31, pictures=source.pictures)
         answerer = self.answerer or Answerer(Renderer(source.template, source.prompting), Tools([], 0))
         on_round(0)
         completions = answerer.completions(
@@ -97,7 +97,9 @@ class Validation:
         positions = source.pretrained.positions or 2**31
         most = min(self.settings.eval_generation_tokens, positions // 2)
         kept = min(positions - most, _UNSHARED_PROMPT_TOKENS if self.settings.sequence_parallel > 1 else positions)
-        requests = [Request(np.array(ids[:length][-kept:], np.int32), (0,), most) for ids, length in samples]
+        whole = (np.array(ids[:length], np.int32) for ids, length in samples)
+        prompts = (ids if ids.min() < 0 else ids[-kept:] for ids in whole)  # a picture is never cut
+        requests = [Request(ids, (0,), min(most, positions - len(ids))) for ids in prompts]
         sampler = _sampler(source, module, ranks)
         replies = sampler.replies(requests, self._sampling(0, 1, most))
 

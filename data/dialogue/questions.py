@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -28,6 +28,7 @@ from shardtune.data.dialogue.render.tags import with_thought_apart
 from shardtune.data.dialogue.samples import DialogueExamples
 from shardtune.data.dialogue.split import digest
 from shardtune.data.io.progress import progress
+from shardtune.data.pictures.store import PictureWriter
 from shardtune.data.sample import Ids
 
 _ITEM = TypeAdapter(Item)
@@ -117,13 +118,27 @@ def evenly(total: int, most: int) -> list[int]:
 
 
 def read_questions(
-    settings: DialogueDataSettings, data: Sequence[Path], history_data: Sequence[Path], renderer: Renderer, budget: int
+    settings: DialogueDataSettings,
+    data: Sequence[Path],
+    history_data: Sequence[Path],
+    renderer: Renderer,
+    budget: int,
+    for_pictures: Callable[[], Renderer] | None = None,
 ) -> tuple[list[Question], Counts]:
-    """Each prompt has at most `budget` tokens."""
-    questions, asker = [], _Asker(renderer.prompter)
+    """Each prompt has at most `budget` tokens.
+
+    For a model that takes pictures, `for_pictures` gives the renderer with its processor. If the data has any, that is
+    used instead, and its encoder has them.
+    """
+    questions = []
     with ExitStack() as files:
         folder = Path(files.enter_context(TemporaryDirectory()))
-        corpus = DialogueCorpus(settings, [history_data], [data], folder, files, "answer", renderer.stripped)
+        writer = PictureWriter(settings, folder, files) if for_pictures else None
+        corpus = DialogueCorpus(settings, [history_data], [data], folder, files, "answer", renderer.stripped, writer)
+        if for_pictures and corpus.pictures:
+            renderer = for_pictures()
+            renderer.encoder.pictures = corpus.pictures
+        asker = _Asker(renderer.prompter)
         total = len(corpus.splits["val"]) if settings.extractor == "continuation" else None
         with progress("prompting", " items", total=total) as bar:
             for item in _items(corpus):
@@ -131,6 +146,9 @@ def read_questions(
                     prompt = renderer.prompter.prompt(item)
                     ids, cuts = renderer.fitted(prompt, budget, item.prefix)
                     question = asker.question(item, prompt, ids)
+                except UserError as error:  # of a picture
+                    corpus.skip(UserError(f"{item.place}: {error}"))
+                    continue
                 except TEMPLATE_FAULTS as error:
                     corpus.skip(UserError(f"{item.place}: the template refuses it: {first_line(error)}"))
                     continue

@@ -17,8 +17,11 @@ from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.generation.journal import Journal, claimed
 from shardtune.trainers.generation.plan import GenerationPlan
 from shardtune.trainers.generation.score_keeper import ScoreKeeper
+from shardtune.trainers.lm.picture_inputs import PictureInputs
+from shardtune.trainers.lm.vision import Vision
 from shardtune.trainers.replies.completions import read_completions
 from shardtune.trainers.replies.decoding import Request, requests_for
+from shardtune.trainers.replies.pictures import by_content
 from shardtune.trainers.replies.rewards import RewardFailed
 from shardtune.trainers.replies.sampler import Replies, Sampler
 from shardtune.trainers.replies.scores import usual_scores
@@ -37,7 +40,7 @@ def run_generation(settings: GenerateSettings) -> dict[str, Any]:
         folder = Path(plan.model.name)  # a hub name is at a commit by now
         weights = model_digest(folder, settings.cache_dir) if folder.is_absolute() else plan.model.name
         ranks.check_same("prompts", job := _digest(plan, weights))
-        keeper = ScoreKeeper(plan.settings, plan.used, weights, plan.files, plan.history)
+        keeper = ScoreKeeper(plan.settings, plan.used, weights, plan.files, plan.history, plan.pictures)
         journal = Journal(file, job) if file else None
         stop_ids = _make_replies(plan, journal, ranks)
         result = {}
@@ -48,17 +51,19 @@ def run_generation(settings: GenerateSettings) -> dict[str, Any]:
 
 
 def requests_of(plan: GenerationPlan) -> list[Request]:
-    return requests_for([question.ids for question in plan.questions], plan.settings, plan.model.positions)
+    prompts = [question.ids for question in plan.questions]
+    return requests_for(prompts, plan.settings, plan.model.positions, pictures=plan.pictures)
 
 
 def _digest(plan: GenerationPlan, weights: str) -> str:
     """Of all that decides the replies."""
     sampling = plan.settings.model_dump(include=SamplingSettings.model_fields.keys() - {"batch_size", "verbose"})
     sampling |= plan.settings.four_bit
+    sampling |= {"processor": processor.digest} if (processor := plan.template.processor) else {}
     own = file.read_bytes() if (file := Path(plan.model.name, "generation_config.json")).is_file() else b""
     digest = Checksum(json.dumps([weights, sampling, plan.template.stop_ids]).encode() + own)
     for question in plan.questions:
-        digest.update(question.ids.tobytes() + b"\xff" * 4)
+        digest.update(by_content(question.ids, plan.pictures) + b"\xff" * 4)
     return digest.hexdigest()
 
 
@@ -66,7 +71,9 @@ def _make_replies(plan: GenerationPlan, journal: Journal | None, ranks: Ranks) -
     """Returns the stop tokens."""
     requests, done = requests_of(plan), ranks.from_main(lambda: set(journal.replies if journal else ()))
     lm = plan.model.load(ranks.local_rank, ranks.local_size, plan.settings)
-    sampler = Sampler(lm, plan.model.tokenizer, plan.template.stop_ids, ranks)
+    processor, pictures = plan.template.processor, plan.pictures
+    vision = Vision(lm, PictureInputs(lm, processor, pictures)) if processor and pictures else None
+    sampler = Sampler(lm, plan.model.tokenizer, plan.template.stop_ids, ranks, vision)
     with progress("generating", " replies", len(requests), len(done), keep=True) as bar, torch.inference_mode():
         for replies in sampler.rounds(requests, plan.settings, done):
             if journal:

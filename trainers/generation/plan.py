@@ -23,8 +23,11 @@ from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.data.hub.local_copy import LocalCopy
 from shardtune.data.io.files import named, record_files, without
 from shardtune.data.io.records import kind_of
+from shardtune.data.pictures.processor import Processor
 from shardtune.data.storage.outputs import check_output, writing_output
 from shardtune.trainers.checkpoints.serving import UsedModel, model_to_use
+from shardtune.trainers.lm.adapter_folder import base_of
+from shardtune.trainers.lm.pretrained import load_processor, takes_pictures
 from shardtune.trainers.lm.trained import TrainedModel
 from shardtune.trainers.replies.rewards import Rewards
 from shardtune.trainers.resolve import as_trained, quantised_as_trained
@@ -52,19 +55,25 @@ class GenerationPlan:
         self.model = model = TrainedModel(self.used.name, asked.revision, asked.trust_remote_code, asked.cache_dir)
         asked = quantised_as_trained(asked, model)
         self.settings = settings = as_trained(asked, model.prompting) if model.prompting else asked
-        self.template = ChatTemplate.chosen(
-            model.tokenizer, settings, model.prompting.special_tokens if model.prompting else ()
-        )
-
         reading = DialogueDataSettings.parse(
             settings.model_dump(include=DialogueDataSettings.model_fields.keys() - SamplingSettings.model_fields.keys())
         )
         max_prompt = min(
             settings.max_length - 1, model.positions - min(settings.max_new_tokens, max(model.positions // 4, 1))
         )
-        renderer = Renderer(self.template, Prompting.of(reading))
+
+        def renderer(processor: Processor | None = None) -> Renderer:
+            in_data = model.prompting.special_tokens if model.prompting else ()
+            self.template = ChatTemplate.chosen(model.tokenizer, settings, in_data, processor)
+            return Renderer(self.template, Prompting.of(reading))
+
+        for_pictures = (lambda: renderer(self._processor())) if takes_pictures(model.config) else None
         self.history = history_files if settings.ablation.use_history else []
-        self.questions, self.counts = read_questions(reading, self.files, self.history, renderer, max_prompt)
+        self.questions, self.counts = read_questions(
+            reading, self.files, self.history, renderer(), max_prompt, for_pictures
+        )
+        self.pictures = self.template.encoder.pictures
+        self._check_pictures()
         if not self.questions:
             raise UserError(f"There is no item to answer in {named(self.files)}. {self.counts.first_fault}".strip())
         if self.counts.first_fault:
@@ -107,6 +116,19 @@ class GenerationPlan:
         with ExitStack() as all_staged:  # none appears before all are whole
             for source, output in zip(self.files, self.outputs, strict=True):
                 write_completions(source, renames, added, all_staged.enter_context(writing_output(output)), output)
+
+    def _processor(self) -> Processor:
+        model = self.model
+        base = base_of(model.name) or model.name
+        return load_processor(model.name, base, model.config, self.settings.processor_kwargs, model.trust_remote_code)
+
+    def _check_pictures(self) -> None:
+        if not (pictures := self.pictures):
+            return
+        if self.settings.prompts_only and any(question.ids.min() < 0 for question in self.questions):
+            raise UserError("--prompts_only writes token ids, which cannot hold the data's pictures. Leave it out.")
+        for output in filter(Path.exists, self.outputs):
+            check_output(output, [Path(pictures.name(number)) for number in range(len(pictures))], overwrite=True)
 
     def _check_history(self) -> None:
         """Without the history that a model was trained to rely on, its scores would be too low."""

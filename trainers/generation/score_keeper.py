@@ -8,6 +8,7 @@ from typing import Any
 
 from shardtune.configs.commands import GenerateSettings
 from shardtune.configs.errors import RunError
+from shardtune.data.pictures.store import Pictures
 from shardtune.data.storage.cache import content_digest
 from shardtune.data.storage.checksums import Checksum
 from shardtune.trainers.checkpoints.serving import UsedModel
@@ -21,10 +22,18 @@ class ScoreKeeper:
     """Made as the job starts, so that it knows the files and the weights that the replies are of."""
 
     def __init__(
-        self, settings: GenerateSettings, used: UsedModel, weights: str, files: Sequence[Path], history: Sequence[Path]
+        self,
+        settings: GenerateSettings,
+        used: UsedModel,
+        weights: str,
+        files: Sequence[Path],
+        history: Sequence[Path],
+        pictures: Pictures | None,
     ) -> None:
         self.settings, self.used, self.weights = settings, used, weights
         self.data, self.key = " ".join(path.name for path in settings.data), self._digest(files)
+        if pictures:
+            self.key = Checksum(f"{self.key} {pictures.fingerprint}".encode()).hexdigest()
         self.folder = used.run if used.is_result else None
         """A run's scores are those of its model/, and of no other model in its folder."""
         if self.folder:

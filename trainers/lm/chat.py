@@ -6,6 +6,7 @@ import torch
 
 from shardtune.configs.commands import ChatSettings
 from shardtune.configs.errors import UserError
+from shardtune.data.dialogue.render.bound_template import BoundTemplate
 from shardtune.data.dialogue.render.chat import Chat
 from shardtune.trainers.distributed.hardware import varying_shapes
 from shardtune.trainers.lm.trained import TrainedModel
@@ -51,7 +52,10 @@ class Conversation:
 
     def _prompt(self) -> list[int]:
         if self.chat is None:
-            rendered: Any = self.tokenizer.apply_chat_template(self.messages, add_generation_prompt=True)
+            messages: list[Any] = self.messages
+            if BoundTemplate(self.tokenizer, self.tokenizer.get_chat_template(), "", str).takes_parts:
+                messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in self.messages]
+            rendered: Any = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True)
             return list(rendered["input_ids"])
         reserved = min(self.settings.max_new_tokens, self.chat.renderer.max_length // 4)
         return self.chat.ids(self.messages, reply_tokens=reserved)

@@ -69,12 +69,18 @@ class Budget:
 def batches_of(requests: Sequence[Request], rows_with: Callable[[Request], int]) -> list[list[int]]:
     """The requests' numbers, in batches of like lengths that part a prompt's replies only if they must.
 
-    The longest come first, so that a job that cannot fit ends at once.
+    The longest come first, so that a job that cannot fit ends at once. Prompts that begin with the same picture follow
+    their longest, so that the tower seldom sees it twice.
     """
     longest_first = sorted(range(len(requests)), key=lambda number: -len(requests[number].prompt))
+    leaders, by_picture = dict[int, int](), dict[int, int]()
+    for number in longest_first:
+        shown = (ids := requests[number].prompt)[ids < 0]
+        leaders[number] = by_picture.setdefault(shown[0], number) if len(shown) else number
+    longest_first.sort(key=lambda number: (-len(requests[leaders[number]].prompt), leaders[number]))
     batches, start = [], 0
     while start < len(requests):
-        end = start + rows_with(requests[longest_first[start]])
+        end = start + rows_with(requests[leaders[longest_first[start]]])
         if end < len(requests) and (parted := requests[longest_first[end]].key[-1]) < end - start:
             end -= parted
         batches.append(longest_first[start:end])

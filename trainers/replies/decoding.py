@@ -19,8 +19,10 @@ from transformers import Cache, DynamicCache, StopStringCriteria
 from transformers.cache_utils import DynamicLayer
 
 from shardtune.configs.commands import SamplingSettings
+from shardtune.data.pictures.store import Pictures
 from shardtune.data.sample import Ids
 from shardtune.trainers.replies.key_values import grow_in_place, reading_prompts_once
+from shardtune.trainers.replies.pictures import Viewer, by_content
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # the others are for code that comes with a model
 _OF_ONE_ROW = (
@@ -30,8 +32,8 @@ _OF_ONE_ROW = (
 )
 """Of a model's generation config, what would count padding, or begin again whenever other rows leave."""
 _PENALTIES = (*_OF_ONE_ROW, "repetition_penalty", "sequence_bias")
-_TURNED_OFF = dict.fromkeys(["stop_strings", "max_time", "prompt_lookup_num_tokens"])
-"""`Decoder` looks for stop strings itself, to know which rows may leave."""
+_TURNED_OFF = dict.fromkeys(["stop_strings", "max_time", "prompt_lookup_num_tokens", "prefill_chunk_size"])
+"""`Decoder` looks for stop strings itself, to know which rows may leave. A picture must be read in one pass."""
 _FINISHED_SHARE = 0.125
 """So many of a batch's rows are carried along finished, before the cache is copied without them."""
 
@@ -42,7 +44,7 @@ class Request(NamedTuple):
     """What its random numbers follow from."""
     max_new_tokens: int
     trunk: int = 0
-    """So many of the prompt's first tokens may be those of other prompts too."""
+    """So many of the prompt's first tokens may be those of other prompts too. Not for a prompt with pictures."""
 
 
 class Tokens(list[int]):
@@ -60,6 +62,8 @@ class Decoder:
     stop_strings: StopStringCriteria | None = None
     for_training: bool = False
     """Then tokens follow from the logits alone, without the generation config's penalties, and entropy is measured."""
+    viewer: Viewer | None = None
+    """For prompts with pictures, which it must have looked at."""
 
     @torch.no_grad()
     @reading_prompts_once()
@@ -81,7 +85,7 @@ class Decoder:
 
         def has_stopped(ids: Tensor) -> Tensor:
             at_token = torch.isin(ids[:, -1], stops)
-            return at_token | self.stop_strings(ids, None) if self.stop_strings else at_token
+            return at_token | self.stop_strings(ids.clamp(min=0), None) if self.stop_strings else at_token
 
         def is_done(ids: Tensor, *_: object, **__: object) -> Tensor:
             """For all rows once many have stopped, so that those can leave."""
@@ -135,7 +139,7 @@ class Decoder:
     def _prefill(self, requests: Sequence[Request]) -> tuple[Tensor, Tensor, Cache | None]:
         """A row for each prompt, and a cache of all but their last tokens, in which equal ones were computed once."""
         ids, mask, rows = self._padded([request.prompt for request in requests])
-        if min(len(request.prompt) for request in requests) == 1:
+        if any(len(request.prompt) == 1 or request.prompt[-1] < 0 for request in requests):
             return _select(ids, mask, None, rows)
         cache = self._of_trunks(list(dict(zip(rows.tolist(), requests, strict=True)).values()))
         cache = self._generate(ids[:, :-1], mask[:, :-1], cache, max_new_tokens=1)[1]
@@ -174,21 +178,25 @@ class Decoder:
     def _padded(self, prompts: Sequence[Ids]) -> tuple[Tensor, Tensor, Tensor]:
         """A row for each distinct one, padded on the left, their mask, and each prompt's row."""
         distinct = {prompt.tobytes(): prompt for prompt in prompts}
-        ids = pad_sequence([torch.tensor(prompt).long() for prompt in distinct.values()], True, -1, "left")
-        mask, numbers = (ids >= 0).long().to(self.lm.device), {key: number for number, key in enumerate(distinct)}
+        rows = [torch.tensor(prompt).long() for prompt in distinct.values()]
+        ids, mask = (pad_sequence(each, True, 0, "left") for each in (rows, [*map(torch.ones_like, rows)]))
         # Padding repeats a token of its own row, so that a penalty on repeats sees none that the prompt lacks.
-        ids = ids.where(ids >= 0, ids[:, -1:]).to(self.lm.device)
+        ids, mask = ids.where(mask.bool(), ids[:, -1:].clamp(min=0)).to(self.lm.device), mask.to(self.lm.device)
+        numbers = {key: number for number, key in enumerate(distinct)}
         return ids, mask, torch.tensor([numbers[prompt.tobytes()] for prompt in prompts])
 
     def _generate(self, ids: Tensor, mask: Tensor, cache: Cache | None, **options: Any) -> tuple[Tensor, Cache | None]:
         """A finished row is padded with a stop token. A state of a model's own kind is computed anew in each call."""
-        takes = inspect.signature(self.lm.forward).parameters
+        takes, real = inspect.signature(self.lm.forward).parameters, ids
         if cache is not None:
             options[next(filter(takes.__contains__, _CACHE_NAMES), "past_key_values")] = cache
         if "position_ids" in takes:  # a multimodal model would take them from its last call, which had other rows
             options["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+        if self.viewer and (ids < 0).any():
+            real, of_pictures = self.viewer.inputs(ids, options["position_ids"], is_cached=cache is not None)
+            options |= of_pictures
         output = self.lm.generate(
-            ids,
+            real,
             attention_mask=mask,
             eos_token_id=self.stop_ids or None,
             pad_token_id=next(iter(self.stop_ids), 0),
@@ -203,6 +211,7 @@ class Decoder:
             **(dict.fromkeys(_PENALTIES) if self.for_training else {}),
             **options,
         )
+        output.sequences[:, : ids.shape[1]] = ids
         return output.sequences, next(filter(_bytes_in, output.values()), None)
 
 
@@ -218,7 +227,9 @@ def _select(ids: Tensor, mask: Tensor, cache: Cache | None, rows: Tensor) -> tup
     return ids[rows], mask[rows], cache
 
 
-def requests_for(prompts: Sequence[Ids], settings: SamplingSettings, positions: int, *key: int) -> list[Request]:
+def requests_for(
+    prompts: Sequence[Ids], settings: SamplingSettings, positions: int, *key: int, pictures: Pictures | None = None
+) -> list[Request]:
     """A prompt's replies follow each other. Greedy ones are all the same, so only one is made.
 
     Their random numbers follow from the seed, `key`, the prompt and the reply's number, so other prompts change
@@ -226,7 +237,7 @@ def requests_for(prompts: Sequence[Ids], settings: SamplingSettings, positions: 
     """
     requests, seen = list[Request](), Counter[int]()
     for ids in prompts:
-        seen[digest := int.from_bytes(hashlib.blake2b(ids.tobytes(), digest_size=8).digest())] += 1
+        seen[digest := int.from_bytes(hashlib.blake2b(by_content(ids, pictures), digest_size=8).digest())] += 1
         most, count = min(settings.max_new_tokens, positions - len(ids)), settings.num_samples
         numbers = range(count if settings.temperature else 1)
         requests += (Request(ids, (*key, digest, seen[digest], number), most) for number in numbers)

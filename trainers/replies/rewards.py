@@ -22,6 +22,7 @@ from shardtune.configs.plugins import failure_in, names_code
 from shardtune.configs.scores import ALWAYS_GIVEN, TOTAL, RewardSettings, load_reward
 from shardtune.data.dialogue.items import Turn
 from shardtune.data.dialogue.questions import Question
+from shardtune.data.pictures.marks import shown
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.replies.completions import Completion
 from shardtune.trainers.replies.scores import SCORES, mean_of
@@ -192,7 +193,7 @@ def _message(turn: Turn) -> dict[str, Any]:
         "reasoning_content": turn.reasoning,
         "tool_calls": [{"type": "function", "function": function} for function in functions],
     }
-    return {"role": turn.role, "content": turn.text} | {name: value for name, value in optional.items() if value}
+    return {"role": turn.role, "content": shown(turn.text)} | {name: value for name, value in optional.items() if value}
 
 
 def _is_finite(value: Any) -> bool:

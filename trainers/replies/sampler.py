@@ -16,8 +16,10 @@ from shardtune.trainers.distributed.deepspeed_private import is_partitioned
 from shardtune.trainers.distributed.hardware import varying_shapes
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.vision import Vision
 from shardtune.trainers.replies.batching import Budget, batches_of
 from shardtune.trainers.replies.decoding import Decoder, Request
+from shardtune.trainers.replies.pictures import Viewer
 
 Replies = dict[int, list[int]]
 """The tokens of replies, by the numbers of their requests."""
@@ -34,9 +36,16 @@ class Sampler:
     """As in `Decoder`."""
     advice = "Lower --max_length or --max_new_tokens, or start fewer ranks, so that each has more GPUs."
 
-    def __init__(self, lm: Any, tokenizer: "Tokenizer | None", stop_ids: Sequence[int], ranks: Ranks) -> None:
+    def __init__(
+        self,
+        lm: Any,
+        tokenizer: "Tokenizer | None",
+        stop_ids: Sequence[int],
+        ranks: Ranks,
+        vision: Vision | None = None,
+    ) -> None:
         """The model's generation config adds its own stop tokens and strings to `stop_ids`."""
-        self.lm, self.ranks = lm, ranks
+        self.lm, self.ranks, self.vision = lm, ranks, vision
         own, strings = lm.generation_config.eos_token_id, lm.generation_config.stop_strings
         stops = [*stop_ids, *(own if isinstance(own, list) else [own])]
         self.stop_ids = [token for token in dict.fromkeys(stops) if token is not None]
@@ -56,7 +65,8 @@ class Sampler:
         self, requests: Sequence[Request], settings: SamplingSettings, done: Container[int] = ()
     ) -> Iterator[Replies]:
         """In a round, each rank makes a batch. The requests whose numbers are in `done` are left out."""
-        ranks, decoder = self.ranks, Decoder(self.lm, settings, self.stop_ids, self.stop_strings, self.for_training)
+        ranks, viewer = self.ranks, Viewer(self.vision) if self.vision else None
+        decoder = Decoder(self.lm, settings, self.stop_ids, self.stop_strings, self.for_training, viewer)
         with self.prepared(), varying_shapes():
             budget = self._budget(decoder, requests)
         batches = batches_of(requests, budget.rows_with)
@@ -74,6 +84,8 @@ class Sampler:
     def _batch(self, decoder: Decoder, requests: Sequence[Request]) -> list[list[int]]:
         """The budget is an estimate, and another job may take memory meanwhile."""
         try:
+            if decoder.viewer:
+                decoder.viewer.look_at([request.prompt for request in requests])
             return decoder.replies(requests) if requests else []
         except torch.OutOfMemoryError as error:
             if len(requests) == 1:
@@ -98,7 +110,7 @@ class EngineSampler(Sampler):
         ranks: Ranks,
         for_training: bool = False,
     ) -> None:
-        super().__init__(model.lm, tokenizer, stop_ids, ranks)
+        super().__init__(model.lm, tokenizer, stop_ids, ranks, model.vision)
         self.for_training = for_training
         self.prepared, self.is_shared = model.own_attention, ranks.world_size > 1 and is_partitioned(model)
 
@@ -111,6 +123,8 @@ class EngineSampler(Sampler):
         if not self.is_shared:
             return super()._batch(decoder, requests)
         try:
+            if decoder.viewer:
+                decoder.viewer.look_at([request.prompt for request in requests], self.ranks.highest)
             with self._in_step(decoder):
                 return decoder.replies(requests) if requests else []
         except torch.OutOfMemoryError as error:  # the others are in the middle of that pass, so it cannot begin again

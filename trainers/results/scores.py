@@ -21,6 +21,7 @@ _WITHOUT_BEARING = {
     *("model", "revision", "data"),  # a score is filed under them
     *("output", "overwrite", "prompts_only", "as_json", "verbose", "cache_dir", "trust_remote_code", "batch_size"),
     *("use_wandb", "wandb_project", "wandb_run_name"),
+    *("image_dir", "max_image_pixels"),  # the pictures count as data
     "ablation_configs",  # the one that is chosen counts
 }
 BEARING = [name for name in GenerateSettings.model_fields if name not in _WITHOUT_BEARING]
@@ -48,8 +49,9 @@ class FileScores(BaseModel):
     @classmethod
     def _with_later_settings(cls, settings: dict[str, JsonValue]) -> dict[str, JsonValue]:
         """Their defaults do what was done before them."""
-        later = ("extractor", *RewardSettings.__annotations__, *FourBitSettings.__annotations__)
-        return {name: GenerateSettings.model_fields[name].default for name in later} | settings
+        later = ("extractor", "processor_kwargs", *RewardSettings.__annotations__, *FourBitSettings.__annotations__)
+        fields = GenerateSettings.model_fields
+        return {name: fields[name].get_default(call_default_factory=True) for name in later} | settings
 
 
 class RunScores(Versioned):
