@@ -27,6 +27,8 @@ def main(settings: PreviewSettings) -> None:
         else:
             mask, weight = sample["loss_mask"], f", weight {sample['weight']:g}" if "weight" in sample else ""
             say(f"--- {number}. {sample['split']}: {len(mask)} tokens, {sum(mask)} trained{weight}")
+            for name in sample.get("images", ()):
+                say(f"picture: {name}")
             if "rejected" in sample:
                 rest = f"\nchosen:   {marked(sample['chosen'])}\nrejected: {marked(sample['rejected'])}"
             else:

@@ -26,6 +26,8 @@ class FastPaths:
     """So many ranks share each micro-batch."""
     tiled_mlp: bool | None = None
     """Their MLPs run on one tile of tokens at a time."""
+    stored_vision: bool | None = None
+    """The vision tower runs once for each picture, and its output is kept."""
     chunked_logits: bool | None = None
     compiled: bool | None = None
     """The layers and the loss are compiled for training."""
@@ -69,6 +71,8 @@ class FastPaths:
             rows["sequence parallelism"] = f"{self.sequence_parallel} ranks share each micro-batch"
         if self.tiled_mlp is not None:
             rows["MLPs in tiles"] = said(self.tiled_mlp, "tiled_mlp")
+        if self.stored_vision is not None:
+            rows["vision tower once for each picture"] = said(self.stored_vision, "stored_vision")
         if self.chunked_logits is not None:
             rows["logits in chunks"] = said(self.chunked_logits, "chunked_logits")
         if self.compiled is not None:
@@ -83,6 +87,7 @@ class FastPaths:
             f"convolutions and recurrences on {self.mixers}": self.mixers,
             f"micro-batches shared by {self.sequence_parallel} ranks": self.sequence_parallel,
             "MLPs in tiles": self.tiled_mlp,
+            "the vision tower once for each picture": self.stored_vision,
             "logits in chunks": self.chunked_logits,
             f"compiled layers ({self.graphs} graphs)": self.compiled,
         }

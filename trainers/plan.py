@@ -28,6 +28,7 @@ from shardtune.trainers.models.language import LanguageModelSpec
 from shardtune.trainers.resolve import resolve, resolve_without_data, supposing, teacher_for
 from shardtune.trainers.schedule import Batching, Schedule
 from shardtune.trainers.sources.base import DataSummary, Line, Source, aligned, counted
+from shardtune.trainers.sources.dialogue import DialogueSource
 from shardtune.trainers.teacher import Teacher
 from shardtune.trainers.validation import Validation
 
@@ -157,6 +158,8 @@ def make_plan(asked: RunSettings, world_size: int, device: Device, earlier: Trai
     data, total_follows = source.summary(layout), bool(asked.as_run().gradient_accumulation_steps)
     teacher = teacher_for(source, estimate) if settings.is_taught else None
     estimate = teacher.student if teacher else estimate
+    if isinstance(model, LanguageModelSpec) and isinstance(source, DialogueSource) and model.picture_inputs:
+        source = source.with_pictures(model.picture_inputs.of)
     return Plan(settings, source, model, batching, schedule, estimate, config, data, validation, total_follows, teacher)
 
 

@@ -34,6 +34,7 @@ from shardtune.trainers.push import RunPusher
 from shardtune.trainers.reference import with_reference
 from shardtune.trainers.replies.rewards import RewardFailed
 from shardtune.trainers.teaching import with_teacher
+from shardtune.trainers.tower import store_tower_outputs
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +142,7 @@ def _train(
     engine, source, memory = Engine(plan, ranks), plan.source, plan.estimate.memory
     with engine.inference():
         paths = plan.model.probe(engine.module, plan.settings.batch_size, ranks)
+    paths = store_tower_outputs(plan, engine, paths)
     if taken := paths.line():
         log.debug("Fast paths: %s.", taken)
     plan, keep_reference = with_reference(plan, engine, plan.layout(ranks.rank, paths), folder.path)

@@ -154,6 +154,8 @@ class Builder:
             if first > (self.settings.max_prompt_length or first):
                 cause = f"has {first:,} ids before its first target, and ids are never cut. Raise --max_prompt_length."
                 return [Rendered(fault=f"{item.place} {cause}")], []
+            if self.renderer and (processor := self.renderer.encoder.processor) and processor.token_id in ids:
+                return [Rendered(fault=f"{item.place} has the ids of a picture. Give it as messages and images.")], []
             length = max(min(len(ids), self.settings.max_length), last + 1)
             samples.append(Sample(ids[:length], first, weight, mask=None if mask[first:].all() else mask[first:length]))
             sides.append(Rendered(prompt_length=first, cuts=("after_last_reply",) if length < len(ids) else ()))

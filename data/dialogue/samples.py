@@ -3,7 +3,7 @@
 They form a tree, as each stores only what it does not have in common with the one before.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.data.examples import Layout, RankBatches
+from shardtune.data.examples import Batch, Layout, RankBatches
 from shardtune.data.order import Mixture, shuffled
 from shardtune.data.packing import Packing
 from shardtune.data.sample import Ids, Sample, common_length
@@ -115,6 +115,8 @@ class DialogueExamples:
     mixture: Mixture | None = None
     fields: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """Each has a row for every sample."""
+    with_pictures: Callable[[Batch], Batch] | None = None
+    """Gives a micro-batch the pictures that its ids stand for."""
 
     def __post_init__(self) -> None:
         self.group_size = self.packing.group_size
@@ -151,4 +153,7 @@ class DialogueExamples:
         return self.batches_of(self.indices(epoch, positions), layout)
 
     def batches_of(self, indices: NDArray[np.int64], layout: Layout) -> RankBatches:
-        return self.packing.rank_batches(self.samples_of(indices), layout, self.is_weighted)
+        batches = self.packing.rank_batches(self.samples_of(indices), layout, self.is_weighted)
+        if self.with_pictures:
+            return replace(batches, micro_batches=[*map(self.with_pictures, batches.micro_batches)])
+        return batches

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -48,6 +49,8 @@ def _begin(work: Callable[[Any], Any]) -> None:
     _work = work
     gc.freeze()  # a collection would touch, and so copy, every page of the parent's objects
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads are not forked along
+    if torch := sys.modules.get("torch"):  # nor are these, and an image processor would wait for them
+        torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 

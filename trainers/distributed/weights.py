@@ -1,6 +1,7 @@
 """What a module's weights are like, also where ZeRO-3 has partitioned them."""
 
 import math
+import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain, repeat
@@ -11,6 +12,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from shardtune.trainers.distributed.deepspeed_private import full_shape, is_partitioned
+
+_MERGER = re.compile(r"\w*merger(_list\.\d+)?")
 
 
 def count_parameters(module: nn.Module) -> int:
@@ -63,6 +66,26 @@ def towers(lm: PreTrainedModel) -> list[nn.Module]:
         around = [module for module in lm.modules() if module not in kept and decoder in module.modules()]
         found += [part for module in around for part in module.children() if kept.isdisjoint(part.modules())]
     return found
+
+
+def vision_towers(lm: PreTrainedModel) -> list[nn.Module]:
+    return [part for part in _of_vision(lm).values() if isinstance(part, PreTrainedModel)]
+
+
+def projectors(lm: PreTrainedModel) -> dict[str, nn.Module]:
+    """What turns a vision tower's output into the text model's input, by name. Some towers hold theirs."""
+    found = {}
+    for name, part in _of_vision(lm).items():
+        if isinstance(part, PreTrainedModel):
+            found |= {f"{name}.{inner}": each for inner, each in part.named_modules() if _MERGER.fullmatch(inner)}
+        else:
+            found[name] = part
+    return {name: part for name, part in found.items() if next(part.parameters(), None) is not None}
+
+
+def _of_vision(lm: PreTrainedModel) -> dict[str, nn.Module]:
+    parts = set(towers(lm))
+    return {name: part for name, part in lm.named_modules() if part in parts and "audio" not in name}
 
 
 def indexers(lm: PreTrainedModel) -> list[nn.Module]:

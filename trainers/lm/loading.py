@@ -27,7 +27,7 @@ from shardtune.configs.model import FourBitSettings, LanguageModelSettings
 from shardtune.configs.train import TrainSettings
 from shardtune.data.hub.models import Commits, pinned
 from shardtune.data.tokenizer import loading
-from shardtune.trainers.distributed.weights import gathered, indexers, towers
+from shardtune.trainers.distributed.weights import gathered, indexers, projectors, towers, vision_towers
 from shardtune.trainers.lm import adapter_folder, four_bit, lora
 from shardtune.trainers.lm.adapter_folder import PREFIX, ROWS, check_base, saved_name
 from shardtune.trainers.lm.missing import missing_in_files, refuse_missing
@@ -105,7 +105,8 @@ def load_weights(
     if settings.from_scratch:
         lm, missing = _initialised(config, options, seed), set[str]()
     elif settings.load_in_4bit:
-        lm, missing = _load_four_bit(weights_of(settings), config, options, settings, _saved_modules(settings))
+        saved = _saved_modules(settings, _empty_to_load(weights_of(settings), config, options))
+        lm, missing = _load_four_bit(weights_of(settings), config, options, settings, saved)
     else:
         lm, missing = _load_base(weights_of(settings), config, options)
     if recomputes:
@@ -121,7 +122,7 @@ def empty_like_trained(settings: TrainSettings, config: PreTrainedConfig, vocabu
     check_base(settings.model, base, settings.cache_dir)
     missing = set() if settings.from_scratch else missing_in_files(base, lm)
     if settings.load_in_4bit:
-        _check_four_bit(settings.model, lm, _saved_modules(settings))
+        _check_four_bit(settings.model, lm, _saved_modules(settings, lm))
     with torch.device("meta"):
         _prepare(lm, settings, vocabulary, seed=0)
     refuse_missing(base, missing, lm, settings)
@@ -213,6 +214,11 @@ def _prepare(lm: PreTrainedModel, settings: TrainSettings, vocabulary: Vocabular
     vocabulary.fit(lm)
     for unused in (*towers(lm), *indexers(lm)):  # no gradient reaches them, and weight decay must not either
         unused.requires_grad_(False)
+    if not settings.use_lora:
+        for tower in vision_towers(lm):
+            tower.requires_grad_(settings.train_vision_tower)
+        for projector in projectors(lm).values():
+            projector.requires_grad_(bool(settings.train_projector))
     if adapter_folder.base_of(settings.model):
         load_adapter(lm, settings.model, settings.lora_dropout, vocabulary.untrained_ids)
     elif settings.use_lora:
@@ -263,9 +269,10 @@ def _empty_to_load(name: str, config: PreTrainedConfig, options: Mapping[str, An
     return empty_model(config, options["trust_remote_code"], name_and_revision(name)[1])
 
 
-def _saved_modules(settings: TrainSettings) -> list[str]:
-    is_adapter = adapter_folder.base_of(settings.model)
-    return adapter_folder.saved_modules(settings.model) if is_adapter else settings.lora_modules_to_save
+def _saved_modules(settings: TrainSettings, empty: PreTrainedModel) -> list[str]:
+    if adapter_folder.base_of(settings.model):
+        return adapter_folder.saved_modules(settings.model)
+    return [*settings.lora_modules_to_save, *(projectors(empty) if settings.train_projector else ())]
 
 
 def _check_four_bit(model: str, empty: PreTrainedModel, saved: Sequence[str]) -> None:
@@ -300,9 +307,15 @@ def _auto_class(config: PreTrainedConfig) -> Any:
     causal = _causal_class(config)
     if "AutoModelForCausalLM" in getattr(config, "auto_map", ()) and not causal:
         return AutoModelForCausalLM
-    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not (causal and config.architectures == [causal.__name__]):
+    if type(config) in MODEL_FOR_MULTIMODAL_LM_MAPPING and not is_for_text_alone(config):
         return AutoModelForMultimodalLM
     return causal and AutoModelForCausalLM
+
+
+def is_for_text_alone(config: PreTrainedConfig) -> bool:
+    """Whether a multimodal model was saved in a class that has no towers."""
+    causal = _causal_class(config)
+    return bool(causal) and config.architectures == [causal.__name__] and not hasattr(causal, "get_image_features")
 
 
 def _causal_class(config: PreTrainedConfig) -> Any:

@@ -18,9 +18,17 @@ from transformers.pytorch_utils import Conv1D
 
 from shardtune.configs.errors import UserError, first_line, suggestion
 from shardtune.configs.extras import import_extra
-from shardtune.configs.model import LoraSettings
+from shardtune.configs.model import LanguageModelSettings, LoraSettings
 from shardtune.trainers.distributed.deepspeed_private import full_shape
-from shardtune.trainers.distributed.weights import expert_blocks, gathered, indexers, stacked_experts, towers
+from shardtune.trainers.distributed.weights import (
+    expert_blocks,
+    gathered,
+    indexers,
+    projectors,
+    stacked_experts,
+    towers,
+    vision_towers,
+)
 from shardtune.trainers.lm.vocabulary import tables
 
 _WITHOUT_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -46,10 +54,14 @@ def peft() -> Any:
     return import_extra("peft", "LoRA")
 
 
-def new_config(lm: PreTrainedModel, settings: LoraSettings, tokens: Sequence[int]) -> Any:
+def new_config(lm: PreTrainedModel, settings: LanguageModelSettings, tokens: Sequence[int]) -> Any:
     modules = _text_modules(lm)
     saved = _saved_modules(lm, modules, settings.lora_modules_to_save)
-    modules = {name: part for name, part in modules.items() if not f"{name}.".startswith(_within(saved))}
+    saved += projectors(lm) if settings.train_projector else ()
+    of_tower = {part for tower in vision_towers(lm) if settings.train_vision_tower for part in tower.modules()}
+    modules |= {name: part for name, part in lm.named_modules() if part in of_tower}
+    whole = _within([*saved, *projectors(lm)])
+    modules = {name: part for name, part in modules.items() if not f"{name}.".startswith(whole)}
     layers, stacks = _targets(lm, modules, settings)
     if stacks and settings.use_dora:
         raise UserError("peft has no DoRA for stacks of experts. Give --lora_experts false, or leave out --use_dora.")

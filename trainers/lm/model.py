@@ -20,6 +20,7 @@ from shardtune.trainers.lm.trees.attention import TREE_ATTENTION, DenseTree, Tre
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
 from shardtune.trainers.lm.trees.mixers import Mixers
 from shardtune.trainers.lm.trees.stretch import LongRope, SharedHead, SharedTree, Stretch
+from shardtune.trainers.lm.vision import PICTURE, Vision
 from shardtune.trainers.objectives.base import Loss, Targets, sft
 from shardtune.trainers.objectives.head import Head, WholeLogits
 
@@ -40,13 +41,15 @@ class LanguageModel(nn.Module):
         self.lm, self.objective = lm, objective
         self.text_config = lm.config.get_text_config()
         self.own_attention_name = self.text_config._attn_implementation
-        self.make_tree: Callable[[Tensor, Tensor], Tree] = DenseTree
+        self.make_tree: Callable[..., Tree] = DenseTree
         self.last_mlp: LastMlp | None = None
         self.group = group
         """The ranks that share each micro-batch while the model runs on trees. Its own attention shares nothing."""
         self.long_rope = LongRope(lm) if group else None
         self.source: SourceFiles | None = None
         """On the main rank, the files that the weights came from."""
+        self.vision: Vision | None = None
+        """In a run on pictures."""
         self.mixers = Mixers(lm)
         self.mixers.use(on_trees=False)
         blocks = routed_blocks(lm.get_decoder())
@@ -82,7 +85,8 @@ class LanguageModel(nn.Module):
         """The objective's sums for predicting `labels` from the tokens at `loss_at`, or from all.
 
         With `depth` and `end`, the one row of `ids` is a forest of prefix trees. `token_weights` say how much each
-        token counts to the routers; without them, those with a loss count once. The rest is for `Targets`.
+        token counts to the routers; without them, those with a loss count once. The rest is for `Vision`
+        and `Targets`.
 
         The ranks of a group are all given the same. The run's sums count on the first of them, and the loss of each
         has the gradient through its own nodes. Another `objective` gives all of them the whole.
@@ -91,7 +95,8 @@ class LanguageModel(nn.Module):
         if balance and token_weights is None:
             token_weights = torch.zeros(ids.numel(), device=ids.device)
             token_weights[slice(None) if loss_at is None else loss_at] = 1
-        stretch, inputs, loss_at = self._own_part(ids, loss_at, depth, end)
+        pictures = {name: fields.pop(name) for name in list(fields) if self.vision and name.startswith(PICTURE)}
+        stretch, inputs, loss_at = self._own_part(ids, loss_at, depth, end, pictures)
         with ExitStack() as stack:
             routing = {}
             if balance and token_weights is not None:
@@ -124,15 +129,20 @@ class LanguageModel(nn.Module):
         return ChunkedHead(self.head_loss, hidden_MH, labels_M, head.weight, bias_V)
 
     def hidden_states(
-        self, ids: Tensor, loss_at: Tensor | None = None, depth: Tensor | None = None, end: Tensor | None = None
+        self,
+        ids: Tensor,
+        loss_at: Tensor | None = None,
+        depth: Tensor | None = None,
+        end: Tensor | None = None,
+        **pictures: Tensor,
     ) -> Tensor:
         """Those of this rank's tokens. The states of tokens that are not at `loss_at` may be left unfinished."""
-        _, inputs, _ = self._own_part(ids, loss_at, depth, end)
+        _, inputs, _ = self._own_part(ids, loss_at, depth, end, pictures)
         hidden_BTH: Tensor = self.lm.base_model(**inputs).last_hidden_state
         return hidden_BTH
 
     def _own_part(
-        self, ids: Tensor, loss_at: Tensor | None, depth: Tensor | None, end: Tensor | None
+        self, ids: Tensor, loss_at: Tensor | None, depth: Tensor | None, end: Tensor | None, pictures: dict[str, Tensor]
     ) -> tuple[Stretch | None, dict[str, object], Tensor | None]:
         """This rank's stretch if the micro-batch is shared, the layers' inputs, and where in those a loss is taken."""
         inputs: dict[str, object] = {"input_ids": ids, "use_cache": False}
@@ -141,7 +151,12 @@ class LanguageModel(nn.Module):
             tree, loss_at = SharedTree(self.make_tree(stretch.depth, stretch.end), stretch.group), stretch.loss_at
             inputs |= {"input_ids": stretch.ids, "position_ids": stretch.own(stretch.depth)[None], "tree": tree}
         elif depth is not None and end is not None:
-            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end), **self.mixers.inputs(depth)}
+            # Among a probe's arbitrary ids, that of pictures stands for none.
+            seen = self.vision.both_ways(self.vision.is_picture(ids[0]) & bool(pictures)) if self.vision else {}
+            inputs |= {"position_ids": depth[None], "tree": self.make_tree(depth, end, **seen)}
+            inputs |= self.mixers.inputs(depth)
+        if self.vision and pictures:
+            inputs |= self.vision.inputs(ids, "tree" in inputs, **pictures)
         if self.long_rope:
             self.long_rope.highest = stretch.depth.max() if stretch else None
         if self.last_mlp:

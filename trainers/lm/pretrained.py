@@ -1,5 +1,6 @@
 """What --model is before its weights load: its config, vocabulary and tokenizer."""
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -7,9 +8,11 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
+from shardtune.data.hub.models import model_file
+from shardtune.data.pictures.processor import Processor
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.lm import adapter_folder, four_bit, lora
-from shardtune.trainers.lm.loading import load_config, weights_of
+from shardtune.trainers.lm.loading import is_for_text_alone, load_config, weights_of
 from shardtune.trainers.lm.stored_adapter import stored_settings
 from shardtune.trainers.lm.vocabulary import Vocabulary
 
@@ -52,6 +55,14 @@ class Pretrained:
             tokenizer.eos_token = token
         return tokenizer
 
+    @cached_property
+    def processor(self) -> Processor:
+        """It is loaded only for data with pictures."""
+        settings = self.settings
+        return load_processor(
+            settings.model, self.base, self.config, settings.processor_kwargs, settings.trust_remote_code
+        )
+
     def _check_special_tokens(self) -> None:
         """Scoring changes no model, and an adapter is trained further as it is."""
         model, is_scored = self.settings.model, not self.settings.trains
@@ -65,6 +76,20 @@ class Pretrained:
         if rows_stay_frozen or (self.vocabulary.new_ids and not may_grow):
             merge = "" if is_scored else ", or first merge the adapter with `export --model`"
             raise UserError(f"{model} was not trained with all of these --special_tokens. Leave them out{merge}.")
+
+
+def takes_pictures(config: PreTrainedConfig) -> bool:
+    """Some models are published with a tower in their config, and loaded in a class for text alone."""
+    has_tower = getattr(config, "vision_config", None) is not None and hasattr(config, "image_token_id")
+    return has_tower and not is_for_text_alone(config)
+
+
+def load_processor(
+    model: str, base: str, config: PreTrainedConfig, options: Mapping[str, Any], trust_remote_code: bool
+) -> Processor:
+    """An adapter that has none takes that of its base."""
+    has_own = any(model_file(model, f"{kind}processor_config.json") for kind in ("", "pre"))
+    return Processor(model if has_own else base, config.image_token_id, options, trust_remote_code)
 
 
 def _positions(config: PreTrainedConfig) -> int | None:

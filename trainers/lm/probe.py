@@ -22,7 +22,7 @@ from shardtune.trainers.lm.checks import Mismatch, compare, obstacle
 from shardtune.trainers.lm.compiling import raised_recompile_limit
 from shardtune.trainers.lm.head_probe import MODEL_PROBE_UNIT, own_losses, probe_forest, token_losses
 from shardtune.trainers.lm.model import LanguageModel
-from shardtune.trainers.lm.trees.attention import DenseTree, Rules, Tree
+from shardtune.trainers.lm.trees.attention import BothWays, DenseTree, Rules, Tree
 from shardtune.trainers.lm.trees.branches import Branches
 from shardtune.trainers.lm.trees.flex import FlexTree, shared_memory
 from shardtune.trainers.lm.trees.last_mlp import LastMlp
@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 Layer = tuple[tuple[torch.Size, ...], torch.dtype, Rules]
 """A layer's call of attention: the shapes of query, key, value and any sinks, their type, and its rules."""
-MakeTree = Callable[[Tensor, Tensor], Tree]
+MakeTree = Callable[..., Tree]
 
 _KERNEL_PROBE_UNITS = (140, 3)
 """In the first forest, branches cross the kernel's blocks and a trunk fills one. The second has another length."""
@@ -87,7 +87,7 @@ def choose_trees(model: LanguageModel, paths: FastPaths, max_length: int, dropou
         if dropout:
             raise Mismatch("it has no dropout")
         for layer in dict.fromkeys(layers):
-            check_kernel(trees[kernel], layer, ranks.device)
+            check_kernel(_with_pictures(trees[kernel], model), layer, ranks.device, _with_pictures(DenseTree, model))
 
     windows = {rules.window for *_, rules in layers}
     trees = tree_makers(max_length, windows, ranks.device, is_shared=bool(model.group))
@@ -121,6 +121,16 @@ def choose_tiles(
         tiled.remove()
     tiled.tokens = tiles.TOKENS_AT_ONCE
     return paths.but({"tiled_mlp": reason}, tiled_mlp=not reason)
+
+
+def _with_pictures(make_tree: MakeTree, model: LanguageModel) -> MakeTree:
+    """In a run on pictures, the trunk of the probe's first tree is taken for one."""
+
+    def make(depth: Tensor, end: Tensor) -> Tree:
+        is_picture = (depth > 0) & (depth == torch.arange(len(end), device=end.device)) & (end == end[0])
+        return make_tree(depth, end, **(model.vision.both_ways(is_picture) if model.vision else {}))
+
+    return make
 
 
 def _waits_for_others(model: LanguageModel) -> bool:
@@ -222,8 +232,8 @@ def _check_scan(call: ScanCall, dtype: torch.dtype, device: torch.device) -> Non
 
 
 class _Recording(DenseTree):
-    def __init__(self, layers: list[Layer], depth: Tensor, end: Tensor) -> None:
-        super().__init__(depth, end)
+    def __init__(self, layers: list[Layer], depth: Tensor, end: Tensor, both_ways: BothWays | None = None) -> None:
+        super().__init__(depth, end, both_ways=both_ways)
         self.layers = layers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rules: Rules, sinks: Tensor | None = None) -> Tensor:

@@ -24,12 +24,15 @@ from shardtune.trainers.lm.compiling import compile_model
 from shardtune.trainers.lm.head_probe import choose_head
 from shardtune.trainers.lm.loading import empty_base, load_weights, unrounded
 from shardtune.trainers.lm.model import LanguageModel
+from shardtune.trainers.lm.picture_inputs import PictureInputs
 from shardtune.trainers.lm.probe import choose_tiles, choose_trees
 from shardtune.trainers.lm.refusals import refuse_quantised, trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.lm.source import SourceFiles, is_at_hand
 from shardtune.trainers.lm.tiles import mlps_of
 from shardtune.trainers.lm.trees.mixers import expected_paths
+from shardtune.trainers.lm.vision import Vision
+from shardtune.trainers.lm.vision_probe import VisionProbe
 from shardtune.trainers.lm.vocabulary import Vocabulary, never_learnt, stored_head
 from shardtune.trainers.models.base import ModelSpec
 from shardtune.trainers.objectives import objective_of
@@ -84,6 +87,11 @@ class LanguageModelSpec(ModelSpec):
         return [] if (head := stored_head(self.base, lm)) is None else never_learnt(head, tokens)
 
     @cached_property
+    def picture_inputs(self) -> PictureInputs | None:
+        source = self.source
+        return PictureInputs(self.empty_lm, self.pretrained.processor, source.pictures) if source.pictures else None
+
+    @cached_property
     def footprint(self) -> Footprint:  # type: ignore[override]
         return footprint_of(self.empty_lm, self.settings, self.expected_paths)
 
@@ -106,6 +114,7 @@ class LanguageModelSpec(ModelSpec):
         model = LanguageModel(
             lm, self.objective, router_loss=settings.router_aux_loss_coef, per_choice=per_choice, group=group
         )
+        model.vision = self.picture_inputs and Vision(lm, self.picture_inputs)
         if torch.distributed.get_rank() == 0 and not settings.from_scratch and settings.trains:
             is_own = not (settings.tokenizer or settings.special_tokens or self.adapter)
             model.source = SourceFiles.open(self.base, with_tokenizer=is_own, with_tensors=not settings.use_lora)
@@ -130,8 +139,12 @@ class LanguageModelSpec(ModelSpec):
             most_tokens = max(batch_size, self.footprint.example_rows) * settings.max_length // model.group.size
             mlps = mlps_of(model.lm, with_experts=settings.expert_parallel == 1)  # each call of those needs all ranks
             paths = choose_tiles(model, paths.but(sequence_parallel=model.group.size), mlps, most_tokens, ranks)
+        of_pictures = model.vision and VisionProbe(model, model.vision, ranks)
         if self.source.has_trees or model.group:
             paths = choose_trees(model, paths, settings.max_length, settings.dropout, ranks)
+        if of_pictures:
+            is_wanted = settings.vision_cache and settings.trains
+            paths = of_pictures.choose(paths, None if is_wanted else "--vision_cache is false")
         return self._compiled(model, self.source.probe_batches(batch_size, bool(paths.trees), ranks), paths, ranks)
 
     def _compiled(self, model: LanguageModel, batches: Iterable[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:

@@ -1,8 +1,9 @@
 """Dialogues: each reply is a sample, and what samples share is computed once."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from shardtune.configs.errors import UserError
+from shardtune.configs.errors import UserError, refuse
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.preparation import needs_template, prepare_dialogues
 from shardtune.data.dialogue.render.prompting import PROMPTING, Prompting
@@ -23,10 +24,12 @@ from shardtune.data.examples import Batch, Layout
 from shardtune.data.hub.models import model_file
 from shardtune.data.order import Mixture, source_names
 from shardtune.data.packing import Forest, Packing, padded_rows
+from shardtune.data.pictures.marks import id_of
 from shardtune.data.sample import Sample
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.estimate.memory import DataBounds
 from shardtune.trainers.lm.compiling import descending
+from shardtune.trainers.lm.pretrained import takes_pictures
 from shardtune.trainers.objectives import objective_of
 from shardtune.trainers.sources.base import DataSummary, Line, counted, spans_of
 from shardtune.trainers.sources.text import TextSource
@@ -59,7 +62,10 @@ class DialogueSource(TextSource):
             log.info("%s has no tokenizer, so ids are shown as numbers. --tokenizer names one.", settings.model)
             self.has_tokenizer = False
 
-        prepared = prepare_dialogues(settings, self.template)
+        prepared = prepare_dialogues(
+            settings, self.template, self._for_pictures if takes_pictures(self.pretrained.config) else None
+        )
+        self.pictures = prepared.pictures
         self.counts, self.prompting, self.fingerprint = prepared.counts, prepared.prompting, prepared.entry.fingerprint
         if self.template:
             self.template.export(self.counts.template_needs)
@@ -91,6 +97,23 @@ class DialogueSource(TextSource):
         source.train = replace(self.train, fields=by_split.get("train", {}))
         source.val = self.val and replace(self.val, fields=by_split.get("val", {}))
         return source
+
+    def with_pictures(self, add: Callable[[Batch], Batch]) -> Self:
+        source = copy(self)
+        source.train, source.val = (
+            replace(self.train, with_pictures=add),
+            self.val and replace(self.val, with_pictures=add),
+        )
+        return source
+
+    def _for_pictures(self) -> ChatTemplate:
+        settings, pretrained = self.settings, self.pretrained
+        refuse([*obstacles_to_pictures(settings)])
+        self.template = ChatTemplate.chosen(
+            pretrained.tokenizer, settings, self._tokens_in_data(), pretrained.processor
+        )
+        self.stop_ids = [*self.template.stop_ids, *self.stop_ids]
+        return self.template
 
     @property
     def splits(self) -> dict[str, DialogueExamples]:
@@ -127,6 +150,7 @@ class DialogueSource(TextSource):
         tokens, computed = self.train.samples.tokens, self._tokens_computed(layout)
         facts = counts.model_dump(include=_SHOWN_COUNTS) | {"notes": self._notes(), "train_tokens": tokens}
         facts |= {"expansion_factor": (train + val) / counts.items, "train_tokens_computed": computed}
+        facts |= {"pictures": len(self.pictures)} if self.pictures else {}
         if whole := self.lengths.to_keep(1):
             facts["max_length_to_keep"] = {"95%": self.lengths.to_keep(0.95) or self.settings.max_length, "all": whole}
 
@@ -143,9 +167,18 @@ class DialogueSource(TextSource):
             shared = f"{about}{computed:,} ({tokens:,} without prefix sharing, {tokens / computed:.1f}x)"
         described = [
             ("data", f"{train:,} train and {val:,} validation {self.unit}, from {origin}"),
+            ("pictures", self._pictures_text()),
             ("tokens in sources" if self.mixture else "tokens/epoch", shared),
         ]
         return DataSummary(facts, described, self.caveats(), advice)
+
+    def _pictures_text(self) -> str:
+        if not self.pictures:
+            return ""
+        samples = self.train.samples
+        spread = [samples[index].ids for index in range(0, len(samples), -(-len(samples) // 1000))]
+        share = sum(int((ids < 0).sum()) for ids in spread) / sum(map(len, spread))
+        return f"{len(self.pictures):,} different ones, which are {share:.0%} of the samples' tokens"
 
     def caveats(self) -> list[Line]:
         lost = [("dropped", _by_reason(self.counts.dropped)), ("truncated", _by_reason(self.counts.truncated))]
@@ -206,6 +239,25 @@ class DialogueSource(TextSource):
     def preview_of(self, split: str, samples: list[Sample]) -> dict[str, Any]:
         return self.preview(split, *samples)
 
+    def preview(self, split: str, sample: Sample) -> dict[str, Any]:
+        shown = super().preview(split, sample)
+        if self.pictures:
+            shown["images"] = [
+                self.pictures.name(id_of(each)) for each in dict.fromkeys(shown["input_ids"]) if each < 0
+            ]
+            shown["input_ids"] = self.real_ids(shown["input_ids"])
+        return shown
+
+    def real_ids(self, ids: list[int]) -> list[int]:
+        return [each if each >= 0 else self.pretrained.processor.token_id for each in ids]
+
+    def decode(self, ids: list[int]) -> str:
+        """A picture's hundreds of tokens are shown as one, with their count."""
+        if not self.pictures:
+            return super().decode(ids)
+        token, text = self.pretrained.processor.token, super().decode(self.real_ids(ids))
+        return re.sub(f"(?:{re.escape(token)}){{2,}}", lambda run: f"{token}(x{len(run[0]) // len(token)})", text)
+
     def tokens_in_replies(self) -> set[int]:
         """For large data, those in an even spread of its samples."""
         samples = self.train.samples
@@ -238,6 +290,8 @@ class DialogueSource(TextSource):
         if self.template:
             prompting = self.prompting if self.settings.export_profiles else self.prompting.without_profiles()
             prompting.write(folder / PROMPTING)
+        if self.pictures:
+            self.pretrained.processor.save(folder)
 
     def prompts(self, count: int) -> list[tuple[list[int], int]]:
         samples = (self.val or self.train).samples
@@ -250,6 +304,13 @@ class DialogueSource(TextSource):
         """The last line of the last message."""
         text = self.decode(prompt)
         return self.template.without_cue(text).rpartition("\n")[2] if self.template else text
+
+
+def obstacles_to_pictures(settings: TrainSettings) -> Iterator[str]:
+    if settings.is_taught or settings.draws_replies:
+        yield f"The data has pictures, and {'a --teacher' if settings.is_taught else 'GRPO'} takes text alone."
+    if settings.sequence_parallel > 1:
+        yield "The data has pictures, which --sequence_parallel does not take. Give --sequence_parallel 1."
 
 
 def _by_reason(counts: Counter[str]) -> str:

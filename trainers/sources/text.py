@@ -14,6 +14,7 @@ from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Batch
 from shardtune.data.order import source_names
+from shardtune.data.pictures.store import Pictures
 from shardtune.data.sample import Sample
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.lm.pretrained import Pretrained
@@ -27,6 +28,7 @@ class TextSource(Source):
     """Whether micro-batches are prefix trees, of any size, or else rows of one length."""
     has_tokenizer = True
     is_weighted = False
+    pictures: Pictures | None = None
 
     def __init__(self, settings: TrainSettings) -> None:
         super().__init__(settings)

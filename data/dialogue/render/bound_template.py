@@ -17,6 +17,8 @@ from jinja2 import TemplateError
 
 from shardtune.data.dialogue.items import Role, ToolCall, Turn
 from shardtune.data.dialogue.render.tags import THOUGHT_END, tools_as_text, turn_as_text, untagged, with_thought_apart
+from shardtune.data.pictures.marks import MARK as PICTURE
+from shardtune.data.pictures.marks import mark, numbers_in
 from shardtune.data.tokenizer import Tokenizer
 
 TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, ArithmeticError, AttributeError)
@@ -50,9 +52,11 @@ class CallShape:
 
 
 class BoundTemplate:
-    def __init__(self, tokenizer: Tokenizer, source: str, variables: str, shield: Callable[[str], str]) -> None:
-        """`variables` are a JSON object. All of users' text goes through `shield`."""
-        self.tokenizer, self.source, self.shield = tokenizer, source, shield
+    def __init__(
+        self, tokenizer: Tokenizer, source: str, variables: str, shield: Callable[[str], str], placeholder: str = ""
+    ) -> None:
+        """`variables` are a JSON object. All of users' text goes through `shield`. It writes `placeholder` for a picture."""
+        self.tokenizer, self.source, self.shield, self.placeholder = tokenizer, source, shield, placeholder
         self.variables = json.loads(shield(variables) or "{}")
         self.call_shape: CallShape | None = None
         self.reasoning_key: str | None = None
@@ -130,7 +134,13 @@ class BoundTemplate:
         return messages, tools
 
     def render(self, messages: Sequence[Turn], tools: str = "", generation_prompt: bool = True) -> str:
-        return self._applied(list(map(self._message, messages)), tools, generation_prompt)
+        """Pictures have their marks in it."""
+        text = self._applied(list(map(self._message, messages)), tools, generation_prompt)
+        if not self.placeholder or not (marks := [mark(each) for turn in messages for each in numbers_in(turn.text)]):
+            return text
+        if len(between := text.split(self.placeholder)) != len(marks) + 1:
+            raise TemplateError(f"it shows {len(between) - 1} of {len(marks)} pictures")
+        return "".join(map(str.__add__, between, [*marks, ""]))
 
     def _applied(self, messages: list[dict[str, Any]], tools: str, generation_prompt: bool = True) -> str:
         text = self.tokenizer.apply_chat_template(
@@ -168,7 +178,7 @@ class BoundTemplate:
     def _message(self, turn: Turn) -> dict[str, Any]:
         text = self.shield(turn.text)
         content = [{"type": "text", "text": text}] if self.takes_parts else text
-        message: dict[str, Any] = {"role": turn.role, "content": content}
+        message: dict[str, Any] = {"role": turn.role, "content": _parts(text) if numbers_in(text) else content}
         if turn.reasoning and self.reasoning_key:
             message[self.reasoning_key] = self.shield(turn.reasoning)
         if (shape := self.call_shape) and turn.role == "tool":
@@ -206,6 +216,11 @@ class BoundTemplate:
             if reply.reasoning in self.attempt([QUESTION, reply], generation_prompt=False):
                 return
         self.reasoning_key = None
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    pieces = enumerate(PICTURE.split(text))
+    return [{"type": "image"} if number % 2 else {"type": "text", "text": piece} for number, piece in pieces if piece]
 
 
 def _joined_runs(turns: Iterator[Turn]) -> Iterator[Turn]:

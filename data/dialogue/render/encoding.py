@@ -4,12 +4,17 @@ import re
 import string
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 
 import numpy as np
 
+from shardtune.configs.errors import UserError, first_line
 from shardtune.data.dialogue.render.search import last_true
 from shardtune.data.dialogue.render.tags import ANY_TAG
+from shardtune.data.pictures.marks import MARK, id_of, numbers_in
+from shardtune.data.pictures.processor import Processor
+from shardtune.data.pictures.store import Pictures
 from shardtune.data.sample import Ids
 from shardtune.data.tokenizer import Tokenizer
 
@@ -28,9 +33,18 @@ _KEPT_CHARS = 1 << 21
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, frame: str, source: str, in_data: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        frame: str,
+        source: str,
+        in_data: Sequence[str] = (),
+        processor: Processor | None = None,
+    ) -> None:
         """`frame` is a rendered conversation, which shows the tokens that the template `source` puts around turns."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self.processor = tokenizer, processor
+        self.pictures: Pictures | None = None
+        """Those that the marks in texts stand for."""
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         markers = [
             token
@@ -38,7 +52,8 @@ class PromptEncoder:
             if token.content in frame or ((token.special or token.content in source) and token.content not in in_data)
             if not ANY_TAG.fullmatch(token.content)  # data holds these as text, and means the tokens
         ]
-        self.markers = re.compile(any_of(token.content for token in markers))
+        of_pictures = [processor.placeholder, processor.token] if processor else []
+        self.markers = re.compile(any_of([*(token.content for token in markers), *of_pictures]))
 
         # A tokenizer splits text at these tokens before all else, so splitting there first changes no id.
         seams = (
@@ -59,6 +74,7 @@ class PromptEncoder:
         self.words = _WordCache(self._tokenize) if _splits_at_gaps(tokenizer, self._tokenize) else None
         self.ids_of: dict[str, Ids] = {}
         self.kept_chars = 0
+        self._expansion = lru_cache(maxsize=4096)(self._expand)
 
     def shield(self, text: str) -> str:
         """Users' text stays text: a marker in it, such as an end of turn, never becomes its token."""
@@ -79,10 +95,33 @@ class PromptEncoder:
 
     def _learn(self, piece: str) -> Ids:
         text = piece.replace(CUT, self.anchor)
-        ids = self.words.encode(text) if self.words else np.array(self._tokenize(text), np.int32)
+        ids = self._with_pictures(text, numbers) if (numbers := numbers_in(text)) else self._of_text(text)
         self.ids_of[piece] = ids = ids[self.anchor_length :] if piece.startswith(CUT) else ids
         self.kept_chars += len(piece)
         return ids
+
+    def _of_text(self, text: str) -> Ids:
+        return self.words.encode(text) if self.words else np.array(self._tokenize(text), np.int32)
+
+    def _with_pictures(self, text: str, numbers: list[int]) -> Ids:
+        """As the processor does it: each picture becomes text, and the whole is tokenised."""
+        assert self.processor
+        expansions = list(map(self._expansion, numbers))
+        in_turn = iter(expansions)
+        ids = self._of_text(MARK.sub(lambda _: next(in_turn), text)).copy()
+        counts = [expansion.count(self.processor.token) for expansion in expansions]
+        ids[ids == self.processor.token_id] = np.repeat(list(map(id_of, numbers)), counts)
+        return ids
+
+    def _expand(self, number: int) -> str:
+        assert self.processor and self.pictures
+        image = self.pictures.image(number)
+        try:
+            return self.processor.expansion(image)
+        except (ValueError, RuntimeError, ArithmeticError) as error:
+            raise UserError(
+                f"The model's processor refuses {self.pictures.name(number)}: {first_line(error)}"
+            ) from error
 
     def _tokenize(self, text: str) -> list[int]:
         if not self.tokenizer.is_fast:

@@ -67,7 +67,8 @@ _FITTING = r"""
     {%- endfor %}
     {%- if fit.turns and fit.turns[-1].role == turn.role and turn.role != 'tool' %}
       {%- set run = fit.turns[-1] %}
-      {%- set both_speak = run.parts | map(attribute='text') | join and turn.parts | map(attribute='text') | join %}
+      {%- set both_speak = (has_media or turn.parts | map(attribute='text') | join)
+        and (run.parts | map(attribute='text') | join or run.parts | rejectattr('type', 'equalto', 'text') | list) %}
       {%- set run.parts = run.parts + [{'type': 'text', 'text': '\n' if both_speak else ''}] + turn.parts %}
       {%- set run.calls = run.calls + turn.calls %}
     {%- else %}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardtune.configs.errors import first_line
+from shardtune.configs.errors import UserError, first_line
 from shardtune.data.dialogue.items import Item, Turn
 from shardtune.data.dialogue.render.bound_template import ARGUMENT, CALL, QUESTION, TEMPLATE_FAULTS
 from shardtune.data.dialogue.render.encoding import CUT, NO_IDS, RunningEncoder
@@ -20,6 +20,7 @@ from shardtune.data.dialogue.render.splicing import DivergedError, Splicers
 from shardtune.data.dialogue.render.stripping import Stripper
 from shardtune.data.dialogue.render.tags import turn_as_text
 from shardtune.data.dialogue.render.template import ChatTemplate, Need
+from shardtune.data.pictures.marks import numbers_in
 from shardtune.data.sample import Ids, common_length
 
 _LIKELY_CHARS, _MOST_CHARS = 6, 100
@@ -77,6 +78,8 @@ class Renderer:
                 prompt, needs = self.prompter.to_train(sample)
                 sides = self._whole_or_cut(sample, prompt, text_of(prompt), running)
                 ends[1:] = [(prompt, sample.rival if sample.rival and sample.rival.calls else sample.reply)]
+            except UserError as error:  # of a picture
+                sides, needs = [Rendered(fault=f"{sample.place}: {error}") for _ in sample.sides()], ()
             except faults as error:
                 fault = f"{sample.place}: the template refuses it: {first_line(error)}"
                 sides, needs = [Rendered(fault=fault) for _ in sample.sides()], ()
@@ -109,7 +112,11 @@ class Renderer:
                 for target, reply in zip(targets, replies, strict=True)
             ]
         sides = [Rendered() for _ in targets]
-        if prompt.instructions and (flat := _without_last_call(prompt)) != prompt:
+        if (
+            prompt.instructions
+            and (flat := _without_last_call(prompt)) != prompt
+            and _pictures(flat) == _pictures(prompt)
+        ):
             sides = self._whole_or_cut(sample, flat, self.prompter.text(flat), running)
             sides = [side._replace(cuts=tuple(dict.fromkeys(("max_length", *side.cuts)))) for side in sides]
         return [side._replace(whole_length=length, is_estimated=is_estimated) for side in sides]
@@ -118,14 +125,17 @@ class Renderer:
         """The ids of as much of `prompt` as fits in `budget` tokens, if any does, and the reasons for its losses.
 
         The oldest turns go first, then the oldest history, then the start of the last turn, or of the last results,
-        and last of all the end of a trace's instructions.
+        and last of all the end of a trace's instructions. A prompt that would lose a picture does not fit, as its reply
+        may be about that.
         """
         budget = min(budget, self.max_prompt_length)
-        turns, history, shortest = prompt.turns, prompt.person.history, prompt.last(1)
+        turns, history, shortest, shown = prompt.turns, prompt.person.history, prompt.last(1), _pictures(prompt)
         ending = [turn for turn in shortest.turns if turn.role == "tool"] or shortest.turns[-1:]
 
         def longest(most: int, guess: int, shortened: Callable[[int], Prompt]) -> tuple[int, Ids]:
-            ids = cache(lambda size: self._ids(shortened(size), prefix))
+            ids = cache(
+                lambda size: self._ids(short, prefix) if _pictures(short := shortened(size)) == shown else NO_IDS
+            )
             size = last_true(lambda size: len(ids(size)) <= budget, most, guess) if budget > 0 else 0
             return size, ids(size) if size else NO_IDS
 
@@ -192,6 +202,10 @@ class Renderer:
             return len(self.encoder.encode(text))
         middle = text[len(text) // 2 :][:4096]
         return max(self.max_length + 1, len(self.encoder.encode(middle)) * len(text) // len(middle))
+
+
+def _pictures(prompt: Prompt) -> int:
+    return sum(len(numbers_in(turn.text)) for turn in prompt.turns)
 
 
 def _without_last_call(trace: Prompt) -> Prompt:

@@ -25,6 +25,7 @@ from shardtune.data.dialogue.render.encoding import PromptEncoder, any_of
 from shardtune.data.dialogue.render.preamble import Preamble, as_defaults, defaults_in, without_preamble
 from shardtune.data.dialogue.render.replies import ReplyWriter
 from shardtune.data.dialogue.render.tags import THOUGHT_END, THOUGHT_START, with_thought_apart
+from shardtune.data.pictures.processor import Processor
 from shardtune.data.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -47,9 +48,17 @@ Need = Literal["thinking_on", "thinking_off", "fitting"]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, opening_turn: str = OPENING_TURN, in_data: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        opening_turn: str = OPENING_TURN,
+        in_data: Sequence[str] = (),
+        processor: Processor | None = None,
+    ) -> None:
         """`in_data` are special tokens that users' text may hold, and that are meant as tokens there."""
         self.tokenizer, self.opening_turn, self.in_data = tokenizer, opening_turn, list(in_data)
+        self.processor = processor
+        """For data with pictures."""
         sources = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
         self.source, self.tool_source = map(without_preamble, sources)
         self.preamble = Preamble.of(sources[0])
@@ -77,24 +86,30 @@ class ChatTemplate:
         """The variable that turns thinking on and off, unless the user has set it."""
         self.stop_ids = [added.get(stop, tokenizer.eos_token_id) for stop in dict.fromkeys(stops)]
         """The tokens that end a reply, and a call."""
-        self.encoder = PromptEncoder(tokenizer, frame, self.source + self.tool_source, in_data)
+        self.encoder = PromptEncoder(tokenizer, frame, self.source + self.tool_source, in_data, processor)
         self._bound = lru_cache(maxsize=64)(self._new_bound)
         self._writer = lru_cache(maxsize=256)(self._new_writer)
 
     @classmethod
-    def chosen(cls, tokenizer: Tokenizer, settings: PromptSettings, in_data: Sequence[str]) -> Self:
+    def chosen(
+        cls, tokenizer: Tokenizer, settings: PromptSettings, in_data: Sequence[str], processor: Processor | None = None
+    ) -> Self:
         """The tokenizer gets the template that the settings ask for, so that it is exported with the model."""
         if settings.chat_template:
             tokenizer.chat_template = read_text(settings.chat_template)
+        elif processor:  # some tokenizers have a template of their own, for text alone
+            if not processor.own.chat_template:
+                raise UserError("The model has no chat template, which pictures need. Give one with --chat_template.")
+            tokenizer.chat_template = processor.own.chat_template
         elif not tokenizer.chat_template:
             log.info("%s has no chat template, so a plain one is used.", tokenizer.name_or_path)
             tokenizer.chat_template = PLAIN_TEMPLATE
         own, variables = str(tokenizer.chat_template).replace("\\n", " "), settings.template_variables
         tokenizer.chat_template = with_variables(tokenizer, variables)
-        template = cls(tokenizer, in_data=in_data)
+        template = cls(tokenizer, in_data=in_data, processor=processor)
         if settings.auto_thinking and (switched := template._with_switch(variables.get("enable_thinking"))):
             tokenizer.chat_template, own = switched, f"{own} enable_thinking"
-            template = cls(tokenizer, in_data=in_data)
+            template = cls(tokenizer, in_data=in_data, processor=processor)
         for name in variables:
             if not re.search(rf"\b{name}\b", own):
                 log.warning("The chat template has no variable %s, so setting it has no effect.", name)
@@ -176,7 +191,8 @@ class ChatTemplate:
         _check_names(values := json.loads(variables or "{}"), self.tokenizer)
         if self.switch and thinks is not None:
             variables = json.dumps({self.switch: thinks} | values, ensure_ascii=False)
-        return BoundTemplate(self.tokenizer, source, variables, self.encoder.shield)
+        placeholder = self.processor.placeholder if self.processor else ""
+        return BoundTemplate(self.tokenizer, source, variables, self.encoder.shield, placeholder)
 
 
 def with_variables(tokenizer: Tokenizer, variables: Mapping[str, Any]) -> Sources:
