@@ -56,6 +56,7 @@ P = TypeVar("P", TrainSettings, GenerateSettings)
 
 _CODE = {"model", "augment", "reader", "objective", "optimizer", "callbacks", "reward_funcs", "tools"}
 """The settings that may name code to import."""
+_OF_PICTURES = ("train_projector", "train_vision_tower")
 _NAMES = {"model", "tokenizer", "teacher", "data", "val_data", "split", "val_split"}
 """A source is handed these as local files and at commits. The run stores them as they were asked for."""
 
@@ -299,6 +300,10 @@ def _source_of(settings: TrainSettings) -> Source:
         length = min(longest, source.pretrained.positions or longest)
         if length > settings.max_length:
             return _source_of(settings.with_values(max_length=length))
+    if isinstance(source, DialogueSource) and source.pictures:
+        source.settings = settings.with_defaults(train_projector=not source.pretrained.adapter)
+    elif settings.trains and (flags := [name for name in _OF_PICTURES if getattr(settings, name)]):
+        raise UserError(f"--{flags[0]} is for data with pictures, and this has none. Leave it out.")
     return source
 
 

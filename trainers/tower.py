@@ -82,7 +82,8 @@ def store_tower_outputs(plan: Plan, engine: Engine, paths: FastPaths) -> FastPat
         return paths
     vision: Vision = engine.module.vision
     host, ranks, settings = vision.host, engine.ranks, plan.settings
-    key = [_weights_digest(vision), host.processor.digest, settings.four_bit, transformers.__version__]
+    code = [transformers.__version__, type(host.processor.own.image_processor).__name__]
+    key = [_weights_digest(vision), host.processor.digest, settings.four_bit, code]
     store = TowerOutputs(cached(settings.cache_dir, "vision", 0, None, {"key": key}, lambda folder: {}), host)
     neighbours, wanted = ranks.sharing(store.entry.folder), _wanted(plan)
     share = sorted(wanted)[neighbours.index(ranks.rank) :: len(neighbours)]

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardtune.configs.errors import UserError, first_line, suggestion
 from shardtune.configs.hub import name_and_revision
+from shardtune.data.hub.models import model_file
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.tokenizer import loading
 
 if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
+
+FILES = ("processor_config.json", "preprocessor_config.json")
 
 
 class Processed(NamedTuple):
@@ -45,13 +48,11 @@ class Processor:
         self.placeholder: str = self.own.image_token
         """What a chat template writes for a picture."""
         self.token_id, self.token = token_id, str(self.own.tokenizer.convert_ids_to_tokens(token_id))
+        stated = [path.read_text() for file in FILES if (path := model_file(model, file))]
+        self.digest = Checksum(json.dumps([stated, options], sort_keys=True).encode()).hexdigest()
+        """Equal for equal settings, whatever libraries are installed."""
         self._expansions: dict[tuple[int, int], str] = {}
         self._set(options)
-
-    @property
-    def digest(self) -> str:
-        """Equal for processors with equal settings."""
-        return Checksum(json.dumps(json.loads(self.own.to_json_string()), sort_keys=True).encode()).hexdigest()
 
     def process(self, images: Sequence["Image"]) -> Processed:
         """Several threads may call it."""
@@ -68,7 +69,7 @@ class Processor:
 
     def save(self, folder: Path) -> None:
         """The run saves the tokenizer and the chat template, as it trained them."""
-        self.own.to_json_file(folder / "processor_config.json")
+        self.own.to_json_file(folder / FILES[0])
         self.own.image_processor.save_pretrained(folder)
 
     def _set(self, options: Mapping[str, Any]) -> None:

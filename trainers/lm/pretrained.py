@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 from shardtune.configs.errors import UserError
 from shardtune.configs.train import TrainSettings
 from shardtune.data.hub.models import model_file
-from shardtune.data.pictures.processor import Processor
+from shardtune.data.pictures.processor import FILES, Processor
 from shardtune.data.tokenizer import load_tokenizer
 from shardtune.trainers.lm import adapter_folder, four_bit, lora
 from shardtune.trainers.lm.loading import is_for_text_alone, load_config, weights_of
@@ -88,7 +88,7 @@ def load_processor(
     model: str, base: str, config: PreTrainedConfig, options: Mapping[str, Any], trust_remote_code: bool
 ) -> Processor:
     """An adapter that has none takes that of its base."""
-    has_own = any(model_file(model, f"{kind}processor_config.json") for kind in ("", "pre"))
+    has_own = any(model_file(model, file) for file in FILES)
     return Processor(model if has_own else base, config.image_token_id, options, trust_remote_code)
 
 
