@@ -36,13 +36,12 @@ class Vision:
 
     def inputs(self, ids: Tensor, on_trees: bool = False, **arrays: Tensor) -> dict[str, Any]:
         """The arguments of the model's forward pass that `arrays` stand for, besides the ids."""
-        stored = _under("picture_stored.", arrays)
-        *deep, last = self._projected(stored) if stored else self.features(arrays)
+        *deep, last = _under("picture_embedded.", arrays).values() or self.embedded(arrays)
         assert self._output
         kind, is_split = self._output
 
-        def placed(features: Any) -> Any:
-            rows = torch.cat([each.flatten(0, -2) for each in tree_leaves(features)])[arrays["picture_rows"]]
+        def placed(features: Tensor) -> Any:
+            rows = features[arrays["picture_rows"].to(features.device)]
             return (rows,) if is_split else rows
 
         output = kind(pooler_output=placed(last), **({"deepstack_features": [*map(placed, deep)]} if deep else {}))
@@ -54,6 +53,12 @@ class Vision:
         ):
             inputs[name] = self.is_picture(ids).long()
         return inputs
+
+    def embedded(self, arrays: Mapping[str, Tensor]) -> list[Tensor]:
+        """The features, with a row for each token of the pictures, from pixels or from the tower's stored output."""
+        stored = _under("picture_stored.", arrays)
+        features = self._projected(stored) if stored else self.features(arrays)
+        return [torch.cat([each.flatten(0, -2) for each in tree_leaves(parts)]) for parts in features]
 
     def is_picture(self, ids: Tensor) -> Tensor:
         return ids == self.host.processor.token_id
