@@ -3,16 +3,19 @@
 import json
 import shutil
 import sys
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+import torch
 from peft import PeftModel
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokenizer, GenerationConfig
 
 from shardtune.configs.commands import ChatSettings
+from shardtune.data.dialogue.render.template import ChatTemplate
 from shardtune.launch import api
 from shardtune.trainers.generation.journal import Journal
 from shardtune.trainers.lm.chat import Conversation
@@ -53,7 +56,8 @@ def generate(model, **flags):
 def with_stops_and_a_penalty(folder):
     """So that rows leave at different tokens, and the prompt's ids count."""
     folder = shutil.copytree(folder, Path(folder.name).absolute())
-    config = {"eos_token_id": list(range(5, 340, 12)), "repetition_penalty": 1.3, "stop_strings": ["@@"]}
+    stops = [*range(7, 340, 16), *ChatTemplate(AutoTokenizer.from_pretrained(folder)).stop_ids]
+    config = {"eos_token_id": stops, "repetition_penalty": 1.3, "stop_strings": ["@@"]}
     GenerationConfig(**config).save_pretrained(folder)
     return folder
 
@@ -70,20 +74,29 @@ def plain_replies(folder, records, adapter=None):
     return replies
 
 
-def assert_same(found, expected):
-    """A template's end of turn also ends a reply, and plain transformers does not know it."""
-    assert found == [each[: len(own)] for own, each in zip(found, expected, strict=True)]
-    assert sum(map(len, found)) >= 0.9 * sum(map(len, expected)) > 3 * len(found)
+@contextmanager
+def noting_logits():
+    """A random model's likeliest token seldom depends on positions."""
+    rows = []
+
+    def note(module, inputs, output):
+        rows.extend(output.logits[:, -1] if hasattr(output, "logits") else ())
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        yield rows
 
 
 @pytest.mark.parametrize("family", pictures.FAMILIES)
 def test_a_mixed_batch_gets_the_replies_of_plain_transformers(family, picture_models, flags, monkeypatch):
     folder, seen, features = with_stops_and_a_penalty(picture_models(family)), [], Vision.features
     monkeypatch.setattr(Vision, "features", lambda *arguments: seen.append(1) or features(*arguments))
-    generate(folder, **flags, batch_size=5)
+    with noting_logits() as found:
+        generate(folder, **flags, batch_size=5)
     [(replies, prompts)], records = calls(), pictures.chats()
-    assert_same(replies, plain_replies(folder, records))
-    assert len(seen) == len({path for record in records for path in record["images"]})
+    with noting_logits() as expected:
+        assert replies == plain_replies(folder, records)
+    assert torch.cdist(torch.stack(expected), torch.stack(found), p=torch.inf).amin(1).max() < 1e-4
+    assert len(expected) > 3 * len(records) and len(seen) == len({path for record in records for path in record["images"]})
     assert [json.dumps(each).count("<image>") for each in prompts] == [len(each["images"]) for each in records]
 
 
@@ -114,11 +127,11 @@ def test_two_ranks_answer_so_too_and_also_while_they_train_under_zero3(picture_m
     train(2, partial(run_each, jobs))
     *loaded, qwen_before, qwen, gemma_before, gemma, of_adapter, of_eval = (replies for replies, _ in calls())
     for folder, replies in zip(folders.values(), loaded, strict=True):
-        assert_same(replies, plain_replies(folder, records))
+        assert replies == plain_replies(folder, records)
     assert [qwen_before, gemma_before] == loaded[:2] and qwen_before != qwen == of_eval
     assert gemma_before != gemma == of_adapter
-    assert_same(qwen, plain_replies("whole/model", records))
-    assert_same(gemma, plain_replies(folders["gemma4"], records, adapter="adapted/model"))
+    assert qwen == plain_replies("whole/model", records)
+    assert gemma == plain_replies(folders["gemma4"], records, adapter="adapted/model")
 
 
 def test_a_prompt_is_read_once_for_its_replies_which_follow_from_the_picture_and_not_its_number(picture_models, flags):
@@ -175,9 +188,9 @@ def test_what_cannot_be_answered_is_refused_before_weights_load(picture_models, 
     refused("the model takes none", model=models())
     refused("cannot hold the data's pictures", prompts_only=True)
     refused("is one of the inputs", output=path, overwrite=True)
-    refused("line 1: no prompt for it fits", max_length=24)
+    refused("record 1 .* no prompt for it fits", max_length=24)
     Path(path).write_bytes(Path(path).read_bytes()[:-40])
-    refused(f"line 4: .*{path} is damaged")
+    refused(f"record 4 .*{path} is damaged")
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
