@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from shardtune.launch import api
-from tests.support import tiny
+from tests.support import pictures, tiny
 from tests.support.dialogues import person
 from tests.support.hub import hub, writable_hub  # noqa: F401
 from tests.support.jobs import Job
@@ -26,6 +26,7 @@ PAGES = [tiny.ROOT / "README.md", *sorted(tiny.ROOT.glob("docs/*.md")), *tiny.RO
 ARCHITECTURE = (tiny.ROOT / "docs/architecture.md").read_text()
 PACKAGES = ("configs", "data", "launch", "trainers")
 MODELS = re.compile(r"Qwen/[\w.-]+|HuggingFaceTB/SmolLM[\w.-]+|(?<= )gpt2\b")
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 CODE = re.compile(
     r"^\s*(```(bash|sh|python)|(\$ )?(shardtune|torchrun|python) [^`\n]*--\w|(from \S+ )?import \w+$)", re.M
 )
@@ -145,6 +146,9 @@ def data_sets(hub):  # noqa: F811
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE.search(page.read_text())], ids=name_of)
 def test_a_pages_commands_and_code_run(page, models, capsys, request):
     text, ran = MODELS.sub(str(models()), page.read_text()).replace("s3://", f"{Path.cwd()}/"), 0
+    if VISION_MODEL in text:
+        text = text.replace(VISION_MODEL, str(request.getfixturevalue("picture_models")("idefics3")))
+        tiny.write_jsonl("pictures.jsonl", pictures.chats(8))
     if "--data hf:" in text:
         request.getfixturevalue("data_sets")
     if "shardtune push" in text:

@@ -1,15 +1,18 @@
-"""A frozen vision tower's pass, which runs it once for each picture before step 1, and keeps its output in the cache."""
+"""A frozen vision tower's pass, which runs it once for each picture before step 1, and its output in the cache."""
 
+import json
 import logging
 import shutil
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load, save
+from torch import Tensor
 
 from shardtune.configs.errors import RunError, in_units
 from shardtune.data.io.progress import progress
@@ -19,7 +22,7 @@ from shardtune.data.storage.atomic import replacing
 from shardtune.data.storage.cache import Entry, cached
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.storage.free_memory import usable_cores
-from shardtune.trainers.distributed.weights import gathered
+from shardtune.trainers.distributed.weights import gathered, vision_towers
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm.picture_inputs import Encoded, PictureInputs, Stretch
@@ -80,10 +83,10 @@ def store_tower_outputs(plan: Plan, engine: Engine, paths: FastPaths) -> FastPat
     """Call it on all ranks, after the probe. Those that share a cache share the work."""
     if not paths.stored_vision:
         return paths
-    vision: Vision = engine.module.vision
+    vision = cast(Vision, engine.module.vision)
     host, ranks, settings = vision.host, engine.ranks, plan.settings
     code = [transformers.__version__, type(host.processor.own.image_processor).__name__]
-    key = [_weights_digest(vision), host.processor.digest, settings.four_bit, code]
+    key = [_tower_digest(vision), host.processor.digest, settings.four_bit, code]
     store = TowerOutputs(cached(settings.cache_dir, "vision", 0, None, {"key": key}, lambda folder: {}), host)
     neighbours, wanted = ranks.sharing(store.entry.folder), _wanted(plan)
     share = sorted(wanted)[neighbours.index(ranks.rank) :: len(neighbours)]
@@ -140,10 +143,17 @@ def _wanted(plan: Plan) -> dict[int, int]:
     return wanted
 
 
-def _weights_digest(vision: Vision) -> str:
+def _tower_digest(vision: Vision) -> str:
     """Of the tower as it is loaded, whatever files and adapters that came from."""
-    digest = Checksum(vision.lm.config.vision_config.to_json_string().encode())
+
+    def add(tensor: Tensor) -> None:
+        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+
+    stated = {name: value for name, value in vision.lm.config.to_diff_dict().items() if "vision" in name}
+    digest = Checksum(json.dumps(stated, sort_keys=True, default=str).encode())
     for weight in vision.tower_weights:
         with gathered([weight]):
-            digest.update(weight.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+            add(weight)
+    for buffer in (buffer for tower in vision_towers(vision.lm) for buffer in tower.buffers()):
+        add(buffer)
     return digest.hexdigest()

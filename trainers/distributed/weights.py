@@ -74,7 +74,7 @@ def vision_towers(lm: PreTrainedModel) -> list[nn.Module]:
 
 def projectors(lm: PreTrainedModel) -> dict[str, nn.Module]:
     """What turns a vision tower's output into the text model's input, by name. Some towers hold theirs."""
-    found = {}
+    found = dict[str, nn.Module]()
     for name, part in _of_vision(lm).items():
         if isinstance(part, PreTrainedModel):
             found |= {f"{name}.{inner}": each for inner, each in part.named_modules() if _MERGER.fullmatch(inner)}

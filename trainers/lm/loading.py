@@ -225,15 +225,10 @@ def _prepare(lm: PreTrainedModel, settings: TrainSettings, vocabulary: Vocabular
         lora.add_adapters(lm, lora.new_config(lm, settings, vocabulary.special_ids + vocabulary.untrained_ids), seed)
     if not settings.trains:
         return
-    for flag, parts in (("train_projector", [*projectors(lm).values()]), ("train_vision_tower", vision_towers(lm))):
-        if (
-            settings.use_lora
-            and getattr(settings, flag)
-            and not any(each.requires_grad for each in nn.ModuleList(parts).parameters())
-        ):
-            raise UserError(
-                f"--{flag}: the adapter has nothing there to train. Leave it out, or start a new adapter with other --lora_target_modules."
-            )
+    for flag, parts in (("train_projector", projectors(lm).values()), ("train_vision_tower", vision_towers(lm))):
+        if getattr(settings, flag) and not any(each.requires_grad for each in nn.ModuleList(parts).parameters()):
+            where = "the adapter has nothing there" if settings.use_lora else f"{type(lm).__name__} has no such part"
+            raise UserError(f"--{flag}: {where}. Give --{flag} false.")
     if settings.freeze and settings.use_lora:
         raise UserError("--use_lora freezes the whole model. In place of --freeze, give --lora_target_modules.")
     freeze(lm, settings.freeze)

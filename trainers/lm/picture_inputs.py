@@ -1,4 +1,4 @@
-"""The host's part in a micro-batch with pictures: its real ids, the model's own positions, and what the model is to see."""
+"""The host's part in a micro-batch with pictures: its real ids, the model's own positions, and the pictures."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple

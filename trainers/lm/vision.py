@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +60,7 @@ class Vision:
 
     def features(self, arrays: Mapping[str, Tensor]) -> list[Any]:
         """From pixels. Those for the embeddings come last, after any that are added to the states of later layers."""
-        own, pixels = self.lm.base_model.get_image_features, _under("picture_pixels.", arrays)
+        own, pixels = cast(Any, self.lm.base_model).get_image_features, _under("picture_pixels.", arrays)
         output = own(
             **self.as_taken({name: pixels[name] for name in pixels.keys() & _arguments(own)}), return_dict=True
         )

@@ -114,7 +114,7 @@ class LanguageModelSpec(ModelSpec):
         model = LanguageModel(
             lm, self.objective, router_loss=settings.router_aux_loss_coef, per_choice=per_choice, group=group
         )
-        model.vision = self.picture_inputs and Vision(lm, self.picture_inputs)
+        model.vision = Vision(lm, self.picture_inputs) if self.picture_inputs else None
         if torch.distributed.get_rank() == 0 and not settings.from_scratch and settings.trains:
             is_own = not (settings.tokenizer or settings.special_tokens or self.adapter)
             model.source = SourceFiles.open(self.base, with_tokenizer=is_own, with_tensors=not settings.use_lora)

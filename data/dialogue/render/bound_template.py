@@ -55,7 +55,10 @@ class BoundTemplate:
     def __init__(
         self, tokenizer: Tokenizer, source: str, variables: str, shield: Callable[[str], str], placeholder: str = ""
     ) -> None:
-        """`variables` are a JSON object. All of users' text goes through `shield`. It writes `placeholder` for a picture."""
+        """`variables` are a JSON object. All of users' text goes through `shield`.
+
+        `placeholder` is what the template writes for a picture.
+        """
         self.tokenizer, self.source, self.shield, self.placeholder = tokenizer, source, shield, placeholder
         self.variables = json.loads(shield(variables) or "{}")
         self.call_shape: CallShape | None = None
