@@ -70,7 +70,8 @@ class Plan:
     def _sources(self) -> list[dict[str, Any]]:
         return self.source.mixture.facts(self.schedule.total_examples) if self.source.mixture else []
 
-    def as_json(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, Any]:
+        """Of this run alone. Advice takes a search of other layouts."""
         return {
             "task": self.settings.task,
             "train_samples": len(self.source.train),
@@ -87,9 +88,11 @@ class Plan:
             "warmup_steps": self.schedule.warmup_steps,
             **table.as_json(self.estimate),
             **({"teacher": self.teacher.as_json(self.schedule)} if self.teacher else {}),
-            **self.advice().as_json(),
-            **{f"recommended_{name}": value for name, value in self.data.advice.items()},
         }
+
+    def as_json(self) -> dict[str, Any]:
+        for_data = {f"recommended_{name}": value for name, value in self.data.advice.items()}
+        return self.facts() | self.advice().as_json() | for_data
 
     def lines(self) -> list[str]:
         """What `train` says before it starts."""

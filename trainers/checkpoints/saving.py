@@ -134,7 +134,7 @@ class Exporter:
         self.settings, self.folder, self.checkpoint_bytes = plan.settings, folder, plan.estimate.checkpoint_bytes
         model, is_adapter = plan.estimate.model, self.settings.use_lora and not self.settings.merge_lora
         self.model_bytes = (model.trained if is_adapter else model.parameters) * bytes_of(self.settings.precision)
-        self.planned = plan.as_json()
+        self.planned = plan.facts()
         self.exported = resumed.state.progress if resumed and resumed.has_best else TrainState()
         """The progress when model/ was written."""
         self.pending: Export | None = None
