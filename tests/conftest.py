@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 pytest.register_assert_rewrite("tests.support")
+gc.set_threshold(50_000)  # imports and traces make many objects that stay
 
 from tests.support import pictures, tiny  # noqa: E402
 
@@ -14,6 +15,7 @@ os.environ.update(WANDB__DISABLE_MACHINE_INFO="true", WANDB__STATS_COREWEAVE_MET
 os.environ.update(OMP_NUM_THREADS="1")  # tiny models gain nothing from threads, and ranks would fight over the cores
 os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_PROGRESS_BARS="1", TORCH_CPP_LOG_LEVEL="ERROR")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))  # downloads outlast a test
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # gloo's thread would preempt a lock's holder, and spin
 
 from shardtune.trainers.lm import lora  # noqa: E402
 

@@ -19,7 +19,6 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
-import torch
 from torch.distributed import TCPStore
 
 from tests.support.families import load_published
@@ -133,7 +132,6 @@ def _be_a_rank(environment, output, setup, argv):
     with output.open("a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
-    torch.set_num_threads(1)
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all that was imported
     if setup:
         setup()
