@@ -24,7 +24,9 @@ class VisionSettings(Settings):
     train_projector: BoolOrAuto = Field(
         None, description="Train what joins the vision tower to the text model. Default: auto, if there are pictures."
     )
-    train_vision_tower: bool = Field(False, description="Train the vision tower too; under LoRA, with adapters.")
+    train_vision_tower: bool = Field(
+        False, description="Train the vision tower too; under LoRA, with adapters. --from_scratch implies it."
+    )
     vision_cache: bool = Field(
         True, description="Run a frozen tower once for each picture, and keep its output in --cache_dir."
     )

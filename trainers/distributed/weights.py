@@ -69,13 +69,13 @@ def towers(lm: PreTrainedModel) -> list[nn.Module]:
 
 
 def vision_towers(lm: PreTrainedModel) -> list[nn.Module]:
-    return [part for part in _of_vision(lm).values() if isinstance(part, PreTrainedModel)]
+    return [part for part in vision_parts(lm).values() if isinstance(part, PreTrainedModel)]
 
 
 def projectors(lm: PreTrainedModel) -> dict[str, nn.Module]:
     """What turns a vision tower's output into the text model's input, by name. Some towers hold theirs."""
     found = dict[str, nn.Module]()
-    for name, part in _of_vision(lm).items():
+    for name, part in vision_parts(lm).items():
         if isinstance(part, PreTrainedModel):
             found |= {f"{name}.{inner}": each for inner, each in part.named_modules() if _MERGER.fullmatch(inner)}
         else:
@@ -83,7 +83,8 @@ def projectors(lm: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: part for name, part in found.items() if next(part.parameters(), None) is not None}
 
 
-def _of_vision(lm: PreTrainedModel) -> dict[str, nn.Module]:
+def vision_parts(lm: PreTrainedModel) -> dict[str, nn.Module]:
+    """The towers and projectors that pictures pass through, by name."""
     parts = set(towers(lm))
     return {name: part for name, part in lm.named_modules() if part in parts and "audio" not in name}
 

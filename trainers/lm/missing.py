@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from copy import deepcopy
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel
 from transformers.utils import logging as hf_logging
@@ -11,10 +12,13 @@ from transformers.utils import logging as hf_logging
 from shardtune.configs.errors import UserError, listed
 from shardtune.configs.train import TrainSettings
 from shardtune.data.tokenizer import loading
-from shardtune.trainers.distributed.weights import towers
+from shardtune.trainers.distributed.weights import towers, vision_parts
 from shardtune.trainers.lm import four_bit
 from shardtune.trainers.lm.source import is_at_hand, read_tensors
 from shardtune.trainers.objectives import objective_of
+
+_UNSEEING = WeakKeyDictionary[PreTrainedModel, list[str]]()
+"""The weights of a loaded model's vision tower and projector that are random, and stay so. Text does without them."""
 
 
 def missing_in_files(model: str, empty: PreTrainedModel) -> set[str]:
@@ -55,6 +59,14 @@ def refuse_missing(
     in_towers = tuple(f"{name}." for name, part in lm.named_modules() if part in unused)
     in_adapter = tuple(f"{name}." for name, part in lm.named_modules() if hasattr(part, "modules_to_save"))
     excused = in_towers + in_adapter
+    state, of_vision = lm.state_dict(keep_vars=True), tuple(f"{name}." for name in vision_parts(lm))
+    is_trained = bool(settings and settings.trains)
+    _UNSEEING[lm] = sorted(
+        name
+        for name in missing
+        if name.startswith(of_vision) and not name.startswith(in_adapter)
+        if not (is_trained and name in state and state[name].requires_grad)
+    )
     advice = "Check that its config.json belongs to its weights, and that no file is missing."
     if settings and settings.trains:
         if not settings.init_missing_weights:
@@ -72,3 +84,12 @@ def refuse_missing(
     if needed := sorted(name for name in missing if not name.startswith(excused)):
         names = listed(needed, 3)
         raise UserError(f"{model} lacks {len(needed)} of its weights ({names}), which would start at random. {advice}")
+
+
+def refuse_missing_vision(lm: PreTrainedModel) -> None:
+    """For a model that is to be given pictures."""
+    if names := _UNSEEING.get(lm):
+        raise UserError(
+            f"The model's files lack {len(names)} weights that pictures need ({listed(names, 3)}). To train them from "
+            "a random start, add --init_missing_weights and --train_vision_tower."
+        )

@@ -13,6 +13,7 @@ from shardtune.data.examples import Batch
 from shardtune.data.pictures.marks import id_of, numbers_of
 from shardtune.data.pictures.processor import Processed, Processor
 from shardtune.data.pictures.store import Pictures
+from shardtune.trainers.lm.missing import refuse_missing_vision
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -47,6 +48,7 @@ class PictureInputs:
 
     def __init__(self, lm: PreTrainedModel, processor: Processor, pictures: Pictures) -> None:
         """`lm` may be empty."""
+        refuse_missing_vision(lm)
         self.processor, self.pictures = processor, pictures
         self.own_positions = getattr(lm.base_model, "get_rope_index", None)
         self.made_up = range(len(pictures), len(pictures) + len(_MADE_UP_SIZES))

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from shardtune.trainers.distributed.weights import projectors, vision_towers
+from shardtune.trainers.lm.missing import refuse_missing_vision
 from shardtune.trainers.lm.picture_inputs import PictureInputs
 from shardtune.trainers.lm.trees.attention import BothWays
 
@@ -21,6 +22,7 @@ PICTURE = "picture_"
 
 class Vision:
     def __init__(self, lm: PreTrainedModel, host: PictureInputs) -> None:
+        refuse_missing_vision(lm)
         self.lm, self.host, self.projectors = lm, host, projectors(lm)
         self.windowed = self.full = False
         """Whether a picture's tokens see each other both ways, in layers with a window and in those without."""

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers import AutoProcessor
 
 from shardtune.configs.commands import PlanSettings
@@ -131,6 +132,17 @@ def test_a_picture_that_the_processor_refuses_is_a_fault_of_its_record(shardtune
     said_so = refusal(shardtune, picture_models("qwen3_5"), records)
     assert "line 2" in said_so and "b.png" in said_so and "aspect ratio" in said_so
     assert len(previews(shardtune, picture_models("qwen3_5"), records, skip_bad_records=True)) == 1
+
+
+def test_a_tower_that_would_stay_random_is_refused(shardtune, picture_models):
+    model, records = shutil.copytree(picture_models("mistral3"), Path("model")), pictures.chats(2)
+    weights = load_file(model / "model.safetensors")
+    save_file({name: each for name, each in weights.items() if "patch_conv" not in name}, model / "model.safetensors")
+    assert "that pictures need" in refusal(shardtune, model, records, init_missing_weights=True)
+    assert (
+        shardtune("plan", model=model, data="data.jsonl", init_missing_weights=True, train_vision_tower=True).status
+        == 0
+    )
 
 
 def test_a_tower_is_not_trained_on_text(shardtune, picture_models):
