@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from shardtune.trainers.distributed.weights import projectors, vision_towers
+from shardtune.trainers.lm.missing import refuse_missing_vision
 from shardtune.trainers.lm.picture_inputs import PictureInputs
 from shardtune.trainers.lm.trees.attention import BothWays
 
@@ -21,6 +22,7 @@ PICTURE = "picture_"
 
 class Vision:
     def __init__(self, lm: PreTrainedModel, host: PictureInputs) -> None:
+        refuse_missing_vision(lm)
         self.lm, self.host, self.projectors = lm, host, projectors(lm)
         self.windowed = self.full = False
         """Whether a picture's tokens see each other both ways, in layers with a window and in those without."""
@@ -65,7 +67,7 @@ class Vision:
 
     def features(self, arrays: Mapping[str, Tensor]) -> list[Any]:
         """From pixels. Those for the embeddings come last, after any that are added to the states of later layers."""
-        own, pixels = self.lm.base_model.get_image_features, _under("picture_pixels.", arrays)
+        own, pixels = cast(Any, self.lm.base_model).get_image_features, _under("picture_pixels.", arrays)
         output = own(
             **self.as_taken({name: pixels[name] for name in pixels.keys() & _arguments(own)}), return_dict=True
         )
