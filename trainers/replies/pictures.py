@@ -38,7 +38,7 @@ class Viewer:
         arrays = {name: torch.as_tensor(array, device=ids.device) for name, array in batch.items()}
         if is_cached:
             return arrays["ids"], {"position_ids": arrays.get("picture_positions", positions)}
-        return arrays["ids"], self.vision.inputs(**arrays)
+        return arrays["ids"], self.vision.inputs(on_trees=False, **arrays)
 
     def _embedded(self, number: int) -> Encoded:
         host, device = self.vision.host, self.vision.lm.device

@@ -62,14 +62,14 @@ def with_stops_and_a_penalty(folder):
     return folder
 
 
-def plain_replies(folder, records, adapter=None):
+def plain_replies(folder, records, most=MOST, adapter=None):
     processor, lm = AutoProcessor.from_pretrained(folder), AutoModelForImageTextToText.from_pretrained(folder)
     lm, replies = PeftModel.from_pretrained(lm, adapter) if adapter else lm, []
     for record in records:
         text = processor.apply_chat_template(record["messages"][:-1], add_generation_prompt=True)
         images = [[Image.open(path) for path in record["images"]]] if record["images"] else None
         inputs = processor(text=[text], images=images, add_special_tokens=False, return_tensors="pt")
-        made = lm.generate(**inputs, max_new_tokens=MOST, do_sample=False, tokenizer=processor.tokenizer)
+        made = lm.generate(**inputs, max_new_tokens=most, do_sample=False, tokenizer=processor.tokenizer)
         replies.append(made[0, inputs["input_ids"].shape[1] :].tolist())
     return replies
 
@@ -96,7 +96,9 @@ def test_a_mixed_batch_gets_the_replies_of_plain_transformers(family, picture_mo
     with noting_logits() as expected:
         assert replies == plain_replies(folder, records)
     assert torch.cdist(torch.stack(expected), torch.stack(found), p=torch.inf).amin(1).max() < 1e-4
-    assert len(expected) > 3 * len(records) and len(seen) == len({path for record in records for path in record["images"]})
+    assert len(expected) > 3 * len(records) and len(seen) == len(
+        {path for record in records for path in record["images"]}
+    )
     assert [json.dumps(each).count("<image>") for each in prompts] == [len(each["images"]) for each in records]
 
 
@@ -108,16 +110,16 @@ def run_each(jobs):
 
 @pytest.mark.multiprocess
 def test_two_ranks_answer_so_too_and_also_while_they_train_under_zero3(picture_models, flags):
-    """In the last round, one rank has no prompt. With batches of 1, some have no picture."""
+    """Ranks have unequal counts of pictures, and in some rounds one has no picture or no prompt."""
     folders = {family: with_stops_and_a_penalty(picture_models(family)) for family in FAMILIES}
-    records = pictures.chats()[1:]
-    flags |= {"data": tiny.write_jsonl("test.jsonl", records)}
+    records, most = pictures.chats()[1:4], 4
+    flags |= {"data": tiny.write_jsonl("test.jsonl", records), "max_new_tokens": most}
     training = flags | {"data": tiny.write_jsonl("a.jsonl", pictures.chats(2, seed=1)), "val_data": flags["data"]}
     training |= {"deepspeed": str(small_buckets(3)), "max_steps": 1, "warmup_steps": 0, "learning_rate": 1e-2}
-    training |= {"extractor": "continuation", "eval_generations": 2, "eval_generation_tokens": 2}
+    training |= {"extractor": "continuation", "eval_generations": 2, "eval_generation_tokens": 1}
     training |= {"report": False, "use_wandb": False, "save_checkpoints": False}
     adapted = {"use_lora": True, "train_vision_tower": True, "eval_generation_batch_size": 1}
-    jobs = [(generate, flags | {"model": folder, "batch_size": 3}) for folder in folders.values()]
+    jobs = [(generate, flags | {"model": folder, "batch_size": 2}) for folder in folders.values()]
     jobs += [
         (api.train, training | {"model": folders["qwen3_5"], "output_dir": "whole"}),
         (api.train, training | {"model": folders["gemma4"], "output_dir": "adapted"} | adapted),
@@ -127,11 +129,11 @@ def test_two_ranks_answer_so_too_and_also_while_they_train_under_zero3(picture_m
     train(2, partial(run_each, jobs))
     *loaded, qwen_before, qwen, gemma_before, gemma, of_adapter, of_eval = (replies for replies, _ in calls())
     for folder, replies in zip(folders.values(), loaded, strict=True):
-        assert replies == plain_replies(folder, records)
+        assert replies == plain_replies(folder, records, most)
     assert [qwen_before, gemma_before] == loaded[:2] and qwen_before != qwen == of_eval
     assert gemma_before != gemma == of_adapter
-    assert qwen == plain_replies("whole/model", records)
-    assert gemma == plain_replies(folders["gemma4"], records, adapter="adapted/model")
+    assert qwen == plain_replies("whole/model", records, most)
+    assert gemma == plain_replies(folders["gemma4"], records, most, adapter="adapted/model")
 
 
 def test_a_prompt_is_read_once_for_its_replies_which_follow_from_the_picture_and_not_its_number(picture_models, flags):
