@@ -106,7 +106,9 @@ def _like(name, **changes):
 _ALL_AXES = {"rope_type": "default", "rope_theta": 20.0, "mrope_section": [2, 1, 1]}  # and each turns fast
 FAMILIES = {
     "qwen3_5": (
-        *_like("qwen3_5", head_dim=16, rope_parameters=_ALL_AXES | {"partial_rotary_factor": 0.5}, **_SHARP),
+        *_like(
+            "qwen3_5", head_dim=16, rope_parameters=_ALL_AXES | {"partial_rotary_factor": 0.5}, initializer_range=0.1
+        ),
         lambda: _qwen("qwen3_5_nothink"),
     ),
     "qwen3_vl": (
