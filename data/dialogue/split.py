@@ -16,6 +16,7 @@ from shardtune.data.dialogue.items import Item
 from shardtune.data.dialogue.tokenised import arrays_of, turns_of
 from shardtune.data.io.files import has_splits, named, names_splits, split_in
 from shardtune.data.order import shuffled
+from shardtune.data.pictures.marks import numbers_in
 
 Numbers = NDArray[np.int64]
 
@@ -23,6 +24,8 @@ MARKS = ("", "train", "val", "test")
 """What a record's `split` field may say."""
 
 _OPENINGS_AT_ONCE = 1 << 18
+_MOST_BY_PICTURES = 64
+"""More items than this show a logo or a map, say, and could not be shuffled or held out in their share."""
 
 
 def digest(text: str) -> int:
@@ -52,21 +55,27 @@ def _texts(item: Item) -> list[str]:
 
 class Conversations:
     """Items are one conversation when they share an id, or when one's whole dialogue, of two turns or more, opens
-    the other's under the same person. Pairs with no id have their prompt for one."""
+    the other's under the same person. Pairs with no id have their prompt for one. Items with no id are also one
+    conversation when they show the same picture."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self.openings = scratch
         """Pairs of an item and the digest of one of its openings. There is one for each turn, so they stay on disk."""
         self.ids, self.dialogues = array("q"), array("q")  # 0 for none
+        self.showing = array("q")
+        """Pairs of an item and a picture. A negative number stands for all the pictures of an item with several."""
 
     def add(self, item: Item, source: int = 0) -> None:
         """Each `source` has ids of its own."""
-        digests = list(running_digests(item.person.key, _texts(item)))
+        digests = list(running_digests(item.person.key, texts := _texts(item)))
         index, openings = len(self.ids), digests[1:]
         self.openings.write(array("q", [number for opening in openings for number in (index, opening)]))
         self.dialogues.append(openings[-1] if openings else 0)
         of_prompt = digests[-2] if item.rival and (item.context or len(digests) > 2) else 0
         self.ids.append(digest(f"{source} {item.conversation_id}") if item.conversation_id else of_prompt)
+        if not item.conversation_id and (pictures := sorted(set(numbers_in("".join(texts))))):
+            whole = [-abs(digest(repr(pictures)))] if len(pictures) > 1 else []
+            self.showing.extend(number for key in (*whole, *pictures) for number in (index, key))
 
     def numbers(self) -> Numbers:
         """Each item's conversation, numbered from 0 in order of appearance."""
@@ -81,7 +90,22 @@ class Conversations:
         for left, right in self._links():
             first, second = sorted((root(left), root(right)))
             parent[second] = first
+        sizes = np.bincount(np.fromiter(map(root, range(len(parent) if self.showing else 0)), np.int64))
+        for group in self._by_picture():
+            first, *others = roots = sorted(set(map(root, group)))
+            if (size := sizes[roots].sum()) <= _MOST_BY_PICTURES:
+                sizes[first] = size
+                for other in others:
+                    parent[other] = first
         return np.unique(np.fromiter(map(root, range(len(parent))), np.int64), return_inverse=True)[1]
+
+    def _by_picture(self) -> Iterator[list[int]]:
+        """Those with all their pictures in common come first, as a chain of single ones may reach the limit."""
+        items, keys = np.asarray(self.showing).reshape(-1, 2).T
+        order = np.argsort(keys, kind="stable")
+        _, starts, counts = np.unique(keys[order], return_index=True, return_counts=True)
+        for start, count in zip(starts[counts > 1], counts[counts > 1], strict=True):
+            yield items[order[start : start + count]].tolist()
 
     def _links(self) -> Iterator[tuple[int, int]]:
         ids = np.asarray(self.ids)

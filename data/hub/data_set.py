@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import fields
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+from zipfile import ZipFile
+
+import fsspec
 
 from shardtune.configs.errors import RunError, UserError
 from shardtune.configs.extras import import_extra
@@ -21,6 +25,8 @@ from shardtune.data.io.files import expand, holds_outputs
 from shardtune.data.io.records import Record
 
 log = logging.getLogger(__name__)
+
+Content = Literal["text", "pictures", "video or audio", "other bytes"]
 
 _NOT_OPTIONS = {"name", "version", "data_dir", "data_files", "description", "features", "chunksize"}
 """These fields of a builder's config say nothing about how a file is parsed."""
@@ -89,13 +95,15 @@ class DataSet:
         """`data` is at a commit. The first of `splits` that it has is read."""
         self.data, self.subset = data, subset
         self.position = StreamPosition()
+        self._pictures: Sequence[str] = ()
+        self._archive = lru_cache(maxsize=4)(lambda path: ZipFile(fsspec.open(path).open()))
         with opening(data):
             self._place = self._without_outputs(Path(data.name)) if data.is_folder else data.name
             self._builder = self._load()
             config = self._builder.config
-            root = f"{self._place}/" if data.is_folder else f"hf://datasets/{data.name}@{data.revision}/"
+            self._root = f"{self._place}/" if data.is_folder else f"hf://datasets/{data.name}@{data.revision}/"
             listed = config.data_files or dict.fromkeys(self._builder.info.splits, ())
-        self.files = {str(name): [str(file).removeprefix(root) for file in listed[name]] for name in listed}
+        self.files = {str(name): [str(file).removeprefix(self._root) for file in listed[name]] for name in listed}
         """Of every split."""
         self.split = chosen_split(data.name, splits, list(self.files))
 
@@ -109,10 +117,19 @@ class DataSet:
         options = {field.name for field in fields(config)} - _NOT_OPTIONS
         return files if all(getattr(config, name) == getattr(usual, name) for name in options) else []
 
-    def records(self, choose: Callable[[list[str]], list[str]] = list) -> Iterator[Record]:
-        """From `position` on, which follows them. They hold the columns that `choose` picks, and no audio or images."""
+    def columns(self) -> dict[str, Content]:
+        """None are known of files whose types `datasets` finds as it reads them."""
         with opening(self.data):
-            rows = self._rows(choose)
+            features = self._builder.as_streaming_dataset("+".join(names_in(self.split))).features or {}
+        return {name: _content(name, kind) for name, kind in features.items()}
+
+    def records(
+        self, choose: Callable[[list[str]], list[str]] = list, pictures: Sequence[str] = ()
+    ) -> Iterator[Record]:
+        """From `position` on, which follows them. They hold the columns that `choose` picks, and no audio or images
+        but for the columns of `pictures`."""
+        with opening(self.data):
+            rows, self._pictures = self._rows(choose, pictures), pictures
             if "[" not in self.split:
                 return self._stream(rows)
             counts, start, wanted = {name: self._count(name) for name in names_in(self.split)}, 0, []
@@ -133,7 +150,7 @@ class DataSet:
         stated = (self._builder.info.splits or {}).get(name)
         if stated and stated.num_examples:
             return int(stated.num_examples)
-        return sum(1 for _ in self._builder.as_streaming_dataset(name))
+        return sum(1 for _ in undecoded(self._builder.as_streaming_dataset(name)))
 
     def _without_outputs(self, folder: Path) -> str:
         """`datasets` would take a run's files for data or for a split, so it is shown links to the others."""
@@ -155,9 +172,9 @@ class DataSet:
             raise ConnectionError(f"The hub cannot be reached, and commit {self.data.revision} is not in the cache.")
         return builder
 
-    def _rows(self, choose: Callable[[list[str]], list[str]]) -> Any:
+    def _rows(self, choose: Callable[[list[str]], list[str]], pictures: Sequence[str]) -> Any:
         whole = "+".join(names_in(self.split))
-        rows = self._builder.as_streaming_dataset(whole)
+        rows = undecoded(self._builder.as_streaming_dataset(whole))
         if self._builder.name == "csv" and not self._builder.config.features:  # or 007 would be 7, and NA nothing
             datasets = import_extra("datasets", f"Reading hf:{self.data.name}")
             text = datasets.Features(dict.fromkeys(next(iter(rows), ()), datasets.Value("string")))
@@ -166,20 +183,26 @@ class DataSet:
             return rows
         columns = choose([name for name, kind in rows.features.items() if not all(map(_is_binary, _leaves(kind)))])
         if not columns:
-            raise UserError(f"The data set {self.data.name} holds no text, only {', '.join(rows.features)}.")
+            raise UserError(
+                f"The data set {self.data.name} holds no text, only {', '.join(rows.features)}. "
+                f"If it has a file of records, name that as {self._files_by_name}."
+            )
+        columns = [name for name in rows.features if name in columns or name in pictures] if pictures else columns
         if others := [name for name in rows.features if name not in columns]:
             log.info("Not read from %s: %s.", self.data.name, ", ".join(others))
             if self._builder.name == "parquet":  # then they are not downloaded either
-                rows = self._load(columns=columns).as_streaming_dataset(whole)
+                rows = undecoded(self._load(columns=columns).as_streaming_dataset(whole))
             rows = rows.select_columns(columns)
-        return undecoded(rows)
+        return rows
 
     def _stream(self, rows: Any) -> Iterator[Record]:
         try:
             while (file := self.position.file) < rows.num_shards:
                 for row in islice(rows.shard(rows.num_shards, file), self.position.row_in_file, None):
                     self.position = StreamPosition(file, self.position.row_in_file + 1, self.position.row + 1)
-                    yield Record(unpadded(row, rows.features), f"{self.data.name}, record {self.position.row}")
+                    values = unpadded(row, rows.features)
+                    values |= {name: self._located(values[name], rows.features[name]) for name in self._pictures}
+                    yield Record(values, f"{self.data.name}, record {self.position.row}")
                 self.position = StreamPosition(file + 1, 0, self.position.row)
         except Exception as error:
             if self.data.is_folder or isinstance(error, ValueError | TypeError | KeyError | NotImplementedError):
@@ -189,6 +212,19 @@ class DataSet:
                 ) from error
             raise BrokenStreamError(f"The stream of {self.data.name} broke off: {hub_says(error)}") from error
 
+    def _located(self, value: Any, feature: Any) -> Any:
+        """With the paths of pictures from the data set's top, and the bytes of those in its archives."""
+        if isinstance(value, list) and hasattr(feature, "feature"):
+            return [self._located(part, feature.feature) for part in value]
+        if isinstance(value, dict) and isinstance(feature, dict):
+            return {key: self._located(part, feature[key]) for key, part in value.items()}
+        if type(feature).__name__ != "Image" or not value or value.get("bytes") or not (path := value.get("path")):
+            return value
+        zipped = re.fullmatch(f"zip://([^:]+)::({re.escape(self._root)}[^:]+)", path)
+        if not zipped or ".." in Path(zipped[2]).parts:
+            return {"path": path.removeprefix(self._root)}
+        return {"bytes": self._archive(zipped[2]).read(zipped[1])}
+
     @property
     def _files_by_name(self) -> str:
         return f"{self.data.name}/PATH" if self.data.is_folder else f"hf://datasets/{self.data.name}/PATH"
@@ -196,9 +232,11 @@ class DataSet:
 
 def undecoded(rows: Any) -> Any:
     """A Dataset or an IterableDataset that leaves its audio and images as bytes."""
-    features = deepcopy(rows.features)
+    features = deepcopy(rows.features or {})
     for leaf in (binary := list(filter(_is_binary, _leaves(features)))):
         leaf.decode = False
+    if binary and hasattr(rows, "decode"):  # a stream decodes in a step of its own, which would fetch any address
+        return rows.decode(False)
     return rows.cast(features) if binary else rows
 
 
@@ -228,6 +266,15 @@ def _leaves(feature: Any) -> Iterator[Any]:
         yield from _leaves(feature.feature)
     else:
         yield feature
+
+
+def _content(name: str, feature: Any) -> Content:
+    kinds = {type(leaf).__name__ for leaf in _leaves(feature)}
+    if "Image" in kinds:
+        return "pictures"
+    if not all(map(_is_binary, _leaves(feature))):
+        return "text"
+    return "video or audio" if kinds & {"Audio", "Video"} else "pictures" if "image" in name.lower() else "other bytes"
 
 
 def _is_binary(leaf: Any) -> bool:

@@ -16,8 +16,9 @@ from shardtune.configs.data import DataSettings
 from shardtune.configs.errors import UserError
 from shardtune.configs.hub import HELD_OUT, VAL_SPLITS, HubData, is_saved_split
 from shardtune.data.hub.data_set import at_commit
-from shardtune.data.hub.local_copy import LocalCopy, download
+from shardtune.data.hub.local_copy import LocalCopy, Use, download
 from shardtune.data.hub.models import Commits
+from shardtune.data.hub.origins import LINKS
 from shardtune.data.io.files import expand, has_splits, split_of, without
 from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.checksums import Checksum
@@ -45,7 +46,7 @@ def data_at_hand(settings: DataSettings, cache_dir: Path, commits: Commits, may_
         is_other = trained and data.name not in trained
         subset, revision = (None, None) if is_other else (settings.subset, settings.data_revision)
         data = at_commit(data._replace(revision=data.revision or revision), commits)
-        return download_path(data) if data.path else LocalCopy(data, own_subset or subset, cache_dir)
+        return download_path(data) if data.path else LocalCopy(data, own_subset or subset, cache_dir, Use.of(settings))
 
     data = [opened(source) for source in settings.data]
     val_data = [opened(source, settings.val_subset) for source in settings.val_data]
@@ -108,7 +109,7 @@ def _own_splits(train: list[_Split], settings: DataSettings) -> list[_Split]:
         return []
     copies = [each.copy for each in train]
     if settings.val_subset:
-        copies = [LocalCopy(copy.data, settings.val_subset, copy.cache_dir) for copy in copies]
+        copies = [LocalCopy(copy.data, settings.val_subset, copy.cache_dir, copy.use) for copy in copies]
     if settings.val_split or settings.val_subset:
         return [_given_split(copy, settings, {copy.data.name}) for copy in copies]
     found = [_Split(copy, copy.chosen(VAL_SPLITS)) for copy in copies if copy.splits.keys() & VAL_SPLITS]
@@ -144,7 +145,7 @@ def _apart(train: _Split, val_data: list[_Split | Path], settings: DataSettings)
 
 def _as_folder(files: Sequence[Path], name: str, cache_dir: Path) -> Path:
     """A folder of links to the files, whose names hold no split."""
-    folder = cache_dir / ".links" / Checksum(os.fsencode("\n".join(map(str, files)))).hexdigest() / name
+    folder = cache_dir / LINKS / Checksum(os.fsencode("\n".join(map(str, files)))).hexdigest() / name
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         for number, file in enumerate(files):

@@ -8,36 +8,66 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from itertools import chain, islice, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from shardtune.configs.data import CacheSettings
+from shardtune.configs.data import CacheSettings, DataSettings
 from shardtune.configs.errors import UserError
 from shardtune.configs.hub import HubData
-from shardtune.data.hub.data_set import DataSet, chosen_split, names_in, opening, rows_in, undecoded, unpadded
-from shardtune.data.io.files import expand, without
+from shardtune.data.hub.data_set import Content, DataSet, chosen_split, names_in, opening, rows_in, undecoded, unpadded
+from shardtune.data.hub.origins import note_origin
+from shardtune.data.io.files import expand, is_picture, without
 from shardtune.data.io.progress import progress
-from shardtune.data.io.records import as_plain, read_records
+from shardtune.data.io.records import DIALOGUE_FIELDS, as_plain, read_records
 from shardtune.data.storage.cache import Entry, cached, content_digest
 
 _ROWS = "rows.jsonl"
-_READING_VERSION = 2
+_READING_VERSION = 3
 
 _DATA = ("data", "val_data", "history_data", "train_dataset", "eval_dataset")
 _FOLDER = "records"
 """A folder of their own, away from the cache entry's manifest."""
 
 
+class Use(NamedTuple):
+    """What the settings say of a data set's columns."""
+
+    ignored: tuple[str, ...] = ()
+    is_dialogue: bool | None = None
+    """None where its columns decide: one with a `text` and no sign of a dialogue is raw text."""
+
+    @classmethod
+    def of(cls, settings: DataSettings) -> Self:
+        given = settings.model_dump(include={"task", "text_field", "columns", "reader", "ignore_fields"})
+        is_dialogue = given.get("task") == "dialogue" or bool(given.get("columns") or given.get("reader"))
+        is_text = given.get("task") in ("tokens", "features") or bool(given.get("text_field"))
+        return cls(tuple(given.get("ignore_fields", ())), False if is_text else is_dialogue or None)
+
+    def pictures(self, data: HubData, columns: Mapping[str, Content]) -> list[str]:
+        """The columns of pictures that are copied. Raw text is never shown any."""
+        names, ignored = set(map(str.lower, columns)), set(map(str.lower, self.ignored))
+        is_text = "text" in names and names.isdisjoint({*DIALOGUE_FIELDS, "role", "speaker", "chosen"})
+        if self.is_dialogue is False or (is_text and not self.is_dialogue):
+            return []
+        read = {name: content for name, content in columns.items() if name.lower() not in ignored}
+        for name in (name for name, content in read.items() if content == "video or audio" and "*" not in ignored):
+            raise UserError(
+                f'The column "{name}" of {data.name} holds video or audio. Only text and pictures are trained on, and '
+                f"--ignore_fields {name} leaves it out."
+            )
+        return [name for name, content in read.items() if content == "pictures"]
+
+
 class LocalCopy:
     """What has been read once is read again without asking the hub."""
 
-    def __init__(self, data: HubData, subset: str | None, cache_dir: Path) -> None:
+    def __init__(self, data: HubData, subset: str | None, cache_dir: Path, use: Use) -> None:
         """`data` is at a commit."""
-        self.data, self.subset, self.cache_dir = data, subset, cache_dir
+        self.data, self.subset, self.cache_dir, self.use = data, subset, cache_dir, use
         with opening(data):
             files = expand([Path(data.name)]) if data.is_folder else []
-            self._content = {str(file): content_digest(file, cache_dir) for file in files}
+            self._content = {str(file): is_picture(file) or content_digest(file, cache_dir) for file in files}
 
     @cached_property
     def splits(self) -> dict[str, list[str]]:
@@ -55,9 +85,10 @@ class LocalCopy:
             parts = (islice(self._values(name), rows.start, rows.stop) for name, rows in self._rows(split))
             if not _write_rows(chain.from_iterable(parts), folder / _ROWS, f"slicing {self.data.name}"):
                 raise UserError(f"The split {split} of {self.data.name} has no rows. Take a larger slice.")
+            note_origin(folder, self.data, [file for name in names_in(split) for file in self.splits[name]])
             return {}
 
-        return [self._cached(split, build).folder / _ROWS]
+        return [self._cached(split, build, self._pictures(names_in(split)[0])).folder / _ROWS]
 
     def shares_rows(self, split: str, other: "LocalCopy", other_split: str) -> bool:
         """Two splits, or two subsets, may list the same files."""
@@ -84,21 +115,30 @@ class LocalCopy:
         return without((Path(file) for file in map(find, listed) if isinstance(file, str)), self.files(split))
 
     def _whole(self, split: str) -> list[Path]:
-        """The cache entry lists the split's own files, or holds its rows."""
+        """The split's own files, or a copy of its rows."""
 
         def build(folder: Path) -> dict[str, Any]:
-            data_set = DataSet(self.data, self.subset, [split])
-            if not (files := data_set.text_files()):
-                _write_rows(
-                    (record.value for record in data_set.records()), folder / _ROWS, f"reading {self.data.name}"
-                )
-            return {"files": files}
+            records = DataSet(self.data, self.subset, [split]).records(pictures=pictures)
+            _write_rows((record.value for record in records), folder / _ROWS, f"reading {self.data.name}")
+            note_origin(folder, self.data, [file for name in names_in(split) for file in self.splits[name]])
+            return {}
 
-        entry = self._cached(split, build)
-        if not (files := entry.facts["files"]):
-            return [entry.folder / _ROWS]
+        if not (files := self._described(split)["files"]):
+            return [self._cached(split, build, pictures := self._pictures(split)).folder / _ROWS]
         root = Path(self.data.name) if self.data.is_folder else download(self.data, list(map(glob.escape, files)))
         return [root / file for file in files]
+
+    def _described(self, split: str) -> dict[str, Any]:
+        """Its files, if they can be read as they are, or else its columns."""
+
+        def build(folder: Path) -> dict[str, Any]:
+            files = (data_set := DataSet(self.data, self.subset, [split])).text_files()
+            return {"files": files, "columns": {} if files else data_set.columns()}
+
+        return self._cached(f"about({split})", build).facts
+
+    def _pictures(self, split: str) -> list[str]:
+        return self.use.pictures(self.data, self._described(split)["columns"])
 
     def _values(self, name: str) -> Iterable[Any]:
         return (record.value for file in self._whole(name) for record in read_records(file))
@@ -110,8 +150,8 @@ class LocalCopy:
 
         return rows_in(split, {name: count(name) for name in names_in(split)})
 
-    def _cached(self, what: str | None, build: Callable[[Path], dict[str, Any]]) -> Entry:
-        key = {"data": self.data, "content": self._content, "subset": self.subset, "split": what}
+    def _cached(self, what: str | None, build: Callable[[Path], dict[str, Any]], pictures: Sequence[str] = ()) -> Entry:
+        key = {"data": self.data, "content": self._content, "subset": self.subset, "split": what, "pictures": pictures}
         return cached(self.cache_dir, f"hf-{Path(self.data.name).name}", 0, None, key, build, reading=_READING_VERSION)
 
 
@@ -135,9 +175,8 @@ def _write_rows(rows: Iterable[Any], path: Path, doing: str) -> int:
 
 
 def _as_line(row: Any) -> str:
-    """Bytes are those of an image inside a message."""
     try:
-        return json.dumps(row, default=lambda value: None if isinstance(value, bytes) else as_plain(value)) + "\n"
+        return json.dumps(row, default=as_plain) + "\n"
     except (TypeError, ValueError) as error:
         raise UserError(f"A record is not text, numbers, lists and dicts alone: {error}.") from error
 

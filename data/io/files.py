@@ -21,6 +21,8 @@ FilesOf = Callable[[Sequence[Path]], list[Path]]
 Marks = dict[Path, str | None]
 """The files of one entry, each with its split if it is named for one."""
 
+PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".jp2", ".ppm", ".pgm")
+
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(VAL_SPLITS, "val"),
@@ -41,12 +43,12 @@ def expand(paths: Iterable[Path]) -> list[Path]:
 
 
 def record_files(paths: Iterable[Path]) -> list[Path]:
-    """As `expand`, without the notes and licences that lie beside the data in a folder."""
+    """As `expand`, without the notes, licences and pictures that lie beside the data in a folder."""
     files = []
     for path in paths:
-        found = [file for file in _files_of(path) if not (path.is_dir() and _ABOUT_DATA.fullmatch(file.name))]
+        found = [file for file in _but_pictures([path]) if not (path.is_dir() and _ABOUT_DATA.fullmatch(file.name))]
         if not found:
-            raise UserError(f"The folder {path} holds no data files.")
+            raise UserError(f"{'The folder ' * path.is_dir()}{path} holds no data files.")
         if saved := next(
             (file.parent for file in found if file.suffix == ".arrow" and is_saved_split(file.parent)), None
         ):
@@ -56,6 +58,14 @@ def record_files(paths: Iterable[Path]) -> list[Path]:
             )
         files += found
     return files
+
+
+def is_picture(file: Path) -> bool:
+    return file.suffix.lower() in PICTURE_SUFFIXES
+
+
+def _but_pictures(paths: Iterable[Path]) -> list[Path]:
+    return [file for path in paths for file in _files_of(path) if file == path or not is_picture(file)]
 
 
 class SplitFiles(NamedTuple):
@@ -108,7 +118,7 @@ def files_in_split(paths: Sequence[Path], split: str, files_of: FilesOf = record
 
 def has_splits(paths: Sequence[Path]) -> bool:
     """Whether any file is named as held out."""
-    return any(mark in ("val", "test") for entry in _marks(paths, expand) for mark in entry.values())
+    return any(mark in ("val", "test") for entry in _marks(paths, _but_pictures) for mark in entry.values())
 
 
 def _refuse_weight_of_held_out(paths: Sequence[Path], files_of: FilesOf) -> None:

@@ -1,5 +1,7 @@
 """The records of a JSON, JSON Lines, CSV or Parquet file, one at a time, each with its place in the file."""
 
+import base64
+import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -19,8 +21,14 @@ from shardtune.data.io.tables import read_rows
 
 OnBad = Callable[[UserError], None]
 
-_PARQUET_ROWS_AT_ONCE = 256
+DIALOGUE_FIELDS = {"messages", "conversations", "conversation", "continuation", "instruction", "prompt", "task"}
+"""A record with one of these is no raw text, even if it has a `text`."""
+BASE64 = "data:;base64,"
+"""How bytes begin in JSON."""
+
+_PARQUET_ROWS_AT_ONCE, _ROWS_WITH_BYTES_AT_ONCE = 256, 8
 _RECORDS_AT_ONCE, _CHARS_AT_ONCE = 256, 1 << 19
+_MODES_OF_PNG, _ORIENTATION = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"), 0x112
 _HEAD_CHARS = 1 << 16
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"\s*')
 
@@ -32,6 +40,8 @@ class Record:
     """Where the record stands, for messages."""
     span: range = range(0)
     """Its characters in a JSON file, or its lines in a CSV."""
+    size: int = 0
+    """About how many bytes a row of a table has."""
 
 
 class _Struct(dict[str, Any]):
@@ -49,6 +59,14 @@ def as_plain(value: Any) -> Any:
     """The `default` of json.dumps, for records that a program has made."""
     if isinstance(value, date | time | timedelta | Decimal | UUID | Path):
         return str(value)
+    if isinstance(value, bytes | bytearray):
+        return BASE64 + base64.b64encode(value).decode()
+    if hasattr(value, "getexif"):  # a picture of Pillow's
+        kind = {"format": "PNG", "compress_level": 1} if value.mode in _MODES_OF_PNG else {"format": "TIFF"}
+        value.load()
+        upright = {"exif": exif} if (exif := value.getexif()).get(_ORIENTATION, 1) != 1 else {}
+        value.save(file := io.BytesIO(), **kind, **upright)
+        return {"bytes": file.getvalue(), "path": None}
     if hasattr(value, "tolist"):  # numpy's and torch's
         return value.tolist()
     if isinstance(value, Mapping):  # such as a tokenizer's BatchEncoding
@@ -78,7 +96,7 @@ def batches(records: Iterator[Record]) -> Iterator[list[Record]]:
     try:
         for record in records:
             batch.append(record)
-            chars += len(record.span)
+            chars += record.size or len(record.span)
             if len(batch) == _RECORDS_AT_ONCE or chars >= _CHARS_AT_ONCE:
                 yield batch
                 batch, chars = [], 0
@@ -141,17 +159,19 @@ def _csv_records(path: Path, on_bad: OnBad) -> Iterator[Record]:
         else:  # some spreadsheets leave out the empty cells at the end of a row
             cells = row.cells + [""] * (width - len(row.cells))
             values = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            yield Record(values, place, range(row.line, row.last_line + 1))
+            yield Record(values, place, range(row.line, row.last_line + 1), sum(map(len, cells)))
 
 
 def _parquet_records(path: Path) -> Iterator[Record]:
     arrow, parquet = (import_extra(module, f"Reading {path}") for module in ("pyarrow", "pyarrow.parquet"))
     try:
         with reading(path), parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE) for row in batch.to_pylist())
-            yield from (
-                Record(_with_structs(row), f"{path}, record {number}") for number, row in enumerate(rows, start=1)
-            )
+            has_bytes = any("binary" in str(kind) for kind in file.schema_arrow.types)
+            parts = file.iter_batches(_ROWS_WITH_BYTES_AT_ONCE if has_bytes else _PARQUET_ROWS_AT_ONCE)
+            sized = ((part, part.nbytes // max(len(part), 1)) for part in parts)
+            rows = ((row, size) for part, size in sized for row in part.to_pylist())
+            for number, (row, size) in enumerate(rows, start=1):
+                yield Record(_with_structs(row), f"{path}, record {number}", size=size)
     except arrow.ArrowException as error:
         raise UserError(f"{path} is damaged or cut off ({first_line(error)}). Copy or write it again.") from error
 

@@ -1,5 +1,6 @@
 """A picture's bytes -> upright RGB, as a viewer shows it."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 """Pillow knows more, but runs Ghostscript for EPS, and the size that an icon states need not be its own."""
+_ORIENTATION = 0x112
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 
 
 class BadPictureError(UserError):
@@ -29,12 +36,14 @@ def check(file: IO[bytes], name: str, most_pixels: int) -> None:
 
 def decoded(file: IO[bytes], name: str, most_pixels: int) -> "Image":
     with _opened(file, name, most_pixels) as image:
-        from PIL import Image, ImageOps
+        from PIL import Image
 
         image.load()
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith(("I", "F")):  # `convert` would make all above 255 white
-            image = Image.fromarray(_in_8_bits(image, name))
+        # `ImageOps.exif_transpose` also writes the other tags anew, and fails on those of many a camera.
+        if turn := _TURNS.get(image.getexif().get(_ORIENTATION, 1)):
+            image = image.transpose(Image.Transpose[turn])
+        if image.mode.startswith("I"):  # `convert` would make all above 255 white
+            image = Image.fromarray(np.rint(np.asarray(image) / np.float32(257)).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         plain = image.convert("RGB")
@@ -42,18 +51,11 @@ def decoded(file: IO[bytes], name: str, most_pixels: int) -> "Image":
         return plain
 
 
-def _in_8_bits(image: "Image", name: str) -> "np.typing.NDArray[np.uint8]":
-    levels, white = np.asarray(image), 1 if image.mode == "F" else 65535
-    if not 0 <= levels.min() <= levels.max() <= white:
-        raise BadPictureError(f"{name} holds numbers outside 0 to {white}, so white is unknown. Save it in 8 bits.")
-    return np.rint(levels * np.float32(255 / white)).astype(np.uint8)
-
-
 @cache
 def _formats() -> list[str]:
     pillow = import_extra("PIL.Image", "Reading pictures")
     pillow.init()
-    pillow.MAX_IMAGE_PIXELS = None  # type: ignore[attr-defined]  # --max_image_pixels stands in for it
+    warnings.simplefilter("ignore", pillow.DecompressionBombWarning)
     return [name for name in _FORMATS if name in pillow.OPEN]
 
 
@@ -62,6 +64,8 @@ def _opened(file: IO[bytes], name: str, most_pixels: int) -> Iterator["Image"]:
     formats = _formats()
     from PIL import Image, UnidentifiedImageError
 
+    # Pillow's own limit is kept, as it also holds for what some formats make before their size can be asked for.
+    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, most_pixels)
     try:
         with Image.open(file, formats=formats) as image:
             if image.width * image.height > most_pixels:
@@ -71,7 +75,11 @@ def _opened(file: IO[bytes], name: str, most_pixels: int) -> Iterator["Image"]:
             # The further frames of a camera's JPEG are previews and depth maps.
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 raise BadPictureError(f"{name} has several frames or pages. Save the one that is meant on its own.")
+            if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+                raise BadPictureError(f"{name} has signed or 32-bit levels, so white is unknown. Save it as a PNG.")
             yield image
+    except Image.DecompressionBombError as error:
+        raise BadPictureError(f"{name} has more pixels than --max_image_pixels {most_pixels}.") from error
     except UnidentifiedImageError as error:
         raise BadPictureError(f"{name} is no picture in any of the formats {', '.join(formats)}.") from error
     except (UserError, MemoryError):

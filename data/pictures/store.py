@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 
 from shardtune.configs.pictures import PictureSettings
 from shardtune.configs.text import printable
+from shardtune.data.io.workers import map_ahead
 from shardtune.data.pictures.decoding import BadPictureError, check, decoded
 from shardtune.data.pictures.places import Places
 
@@ -28,6 +30,8 @@ Source = str | bytes
 _ROW = np.dtype([("digest", "V16"), ("size", "<i8"), ("start", "<i8"), ("name", "<i4"), ("is_file", "?")])
 """At `start` in the file of bytes lie so many bytes of its name, and then, unless that is its path, its own."""
 _TABLE, _BYTES, _LISTING = "pictures.table", "pictures.bytes", "pictures.listing"
+_LINES_AT_ONCE, _THREADS = 32, 8
+"""For files that are on the hub, or on a slow file system."""
 
 
 class Picture(NamedTuple):
@@ -147,13 +151,14 @@ def state_of_files(folder: Path, data_files: Sequence[Path], settings: PictureSe
         number, written = json.loads(line)
         try:
             found = (path := places.path(data_files[number], written)).stat()
-        except (OSError, ValueError, BadPictureError):
+        except (OSError, BadPictureError):
             return b"none"
         return repr((str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode()
 
     with (folder / _LISTING).open() as lines:
-        for line in lines:
-            state.update(state_of(line))
+        at_once = iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
+        for states in map_ahead(lambda some: b"".join(map(state_of, some)), at_once, threads=_THREADS):
+            state.update(states)
     return state.hexdigest()
 
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from shardtune.configs.errors import UserError, suggestion
 from shardtune.configs.text import PastLimit, open_text
 from shardtune.data.io.files import expand, named, split_of
-from shardtune.data.io.records import OnBad, Record, kind_of, read_records
+from shardtune.data.io.records import DIALOGUE_FIELDS, OnBad, Record, kind_of, read_records
 from shardtune.data.tokens.manifest import is_manifest
 from shardtune.data.tokens.shards import is_shard
 
@@ -29,7 +29,6 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md", ".rst", ".raw")
 _RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv", ".tsv")
 _NOTES = re.compile(r"(readme|licen[cs]e|notice)\.\w+|source\.md|dataset_infos?\.json", re.I)
 _TARGET_FIELDS = {"labels", "loss_mask", "completion_mask", "assistant_masks", "assistant_mask"}
-_DIALOGUE_FIELDS = {"messages", "conversations", "conversation", "continuation", "instruction", "prompt", "task"}
 _SECTIONS = {"Instruction": ("instruction",), "Context": ("context", "input"), "Response": ("response", "output")}
 
 
@@ -112,15 +111,15 @@ def holds_plain_text(path: Path, text_field: str | None) -> bool:
     if not holds_records(file):
         with open_text(file) as text:  # a table of dialogues may be named .txt
             header = [name.strip(' \n"').lower() for name in re.split(r"[,;\t|]", text.readline(1000))]
-        is_table = not set(header).isdisjoint({*_DIALOGUE_FIELDS, "input_ids"})
+        is_table = not set(header).isdisjoint({*DIALOGUE_FIELDS, "input_ids"})
         return len(header) < 2 or not is_table or any(" " in name for name in header)
     with suppress(UserError):  # whichever task takes the file will say what is wrong with it
         for record in islice(read_records(file, on_bad=lambda fault: None), _RECORDS_TO_RECOGNISE):
             names = {str(name).lower() for name in record.value} if isinstance(record.value, dict) else set()
             if not text_field and "input_ids" in names and not names.isdisjoint(_TARGET_FIELDS):
                 return False
-            if (text_field or "text").lower() in names or not names.isdisjoint(_DIALOGUE_FIELDS):
-                return text_field.lower() in names if text_field else names.isdisjoint(_DIALOGUE_FIELDS)
+            if (text_field or "text").lower() in names or not names.isdisjoint(DIALOGUE_FIELDS):
+                return text_field.lower() in names if text_field else names.isdisjoint(DIALOGUE_FIELDS)
     return False
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from shardtune.data.dialogue.formats.columns import read_renames
 from shardtune.data.dialogue.formats.readers import Reader
 from shardtune.data.io.files import record_files
 from shardtune.data.io.records import refuse
+from shardtune.data.pictures.marks import MARK
+from shardtune.data.pictures.store import PictureWriter
 
 
 def saved(content, name="data"):
@@ -58,25 +61,31 @@ def read_items(path, purpose="replies", **flags):
 class Read:
     """`data` is a path or a list of records. Every reading checks that nothing is lost silently."""
 
-    def __init__(self, data, **flags):
+    def __init__(self, data, takes_pictures=False, **flags):
         path = as_lines(data) if isinstance(data, list) else data
         settings = TrainSettings.parse({"data": path, "val_ratio": 0, "extractor": "expanded"} | flags)
         with ExitStack() as files:
-            corpus = DialogueCorpus(settings, [record_files([path])], [], Path.cwd(), files)
+            writer = PictureWriter(settings, Path(tempfile.mkdtemp(dir=".")), files) if takes_pictures else None
+            purpose = "pairs" if settings.on_pairs else "replies"
+            corpus = DialogueCorpus(settings, [record_files([path])], [], Path.cwd(), files, purpose, None, writer)
             self.samples, self.val = (
                 [each.sample for each in corpus.samples(split, corpus.counts.dropped)] for split in ("train", "val")
             )
+        self.pictures, self.conversations = corpus.pictures, corpus.conversations.tolist()
         self.counts = counts = corpus.counts
         self.notes = "\n".join(counts.notes(settings))
         assert counts.items + counts.derived == len(self.samples) + len(self.val) + counts.dropped.total()
 
     @property
     def dialogues(self):
-        """Each sample as `u:question|a:reply`."""
+        """Each sample as `u:question|a:reply`. A picture is shown by its width, as in `<3>`."""
         return [
-            "|".join(f"{turn.role[0]}:{turn.text}" for turn in (*sample.context, sample.reply))
+            "|".join(f"{turn.role[0]}:{MARK.sub(self._width, turn.text)}" for turn in (*sample.context, sample.reply))
             for sample in self.samples
         ]
+
+    def _width(self, mark):
+        return f"<{self.pictures.image(int(mark[1])).width}>"
 
     @property
     def replies(self):

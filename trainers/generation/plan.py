@@ -20,7 +20,7 @@ from shardtune.data.dialogue.render.parsing import Reply
 from shardtune.data.dialogue.render.prompting import Prompting
 from shardtune.data.dialogue.render.rendering import Renderer
 from shardtune.data.dialogue.render.template import ChatTemplate
-from shardtune.data.hub.local_copy import LocalCopy
+from shardtune.data.hub.local_copy import LocalCopy, Use
 from shardtune.data.io.files import named, record_files, without
 from shardtune.data.io.records import kind_of
 from shardtune.data.pictures.processor import Processor
@@ -46,8 +46,8 @@ _BY_TURN = "continuations_by_turn"
 
 class GenerationPlan:
     def __init__(self, asked: GenerateSettings) -> None:
-        self.files = [file for path in asked.data for file in _files_of(path, ("test", *VAL_SPLITS), asked.cache_dir)]
-        pasts = (_files_of(path, (), asked.cache_dir) for path in asked.history_data)
+        self.files = [file for path in asked.data for file in _files_of(path, ("test", *VAL_SPLITS), asked)]
+        pasts = (_files_of(path, (), asked) for path in asked.history_data)
         history_files = [file for files in pasts for file in without(files, self.files) or files]
         self.used = model_to_use(asked.model, asked.cache_dir, asked.trust_remote_code)
         self.outputs = _outputs_of(asked, self.files)
@@ -147,11 +147,11 @@ class GenerationPlan:
             log.warning(note)
 
 
-def _files_of(path: Path, splits: Sequence[str], cache_dir: Path) -> list[Path]:
+def _files_of(path: Path, splits: Sequence[str], asked: GenerateSettings) -> list[Path]:
     """Of a folder that `datasets` saved, the first of `splits` that it has, or else train."""
     if not was_saved_to_disk(path) or not (data := HubData.named_by(Path(f"hf:{path}"))):
         return record_files([path])
-    copy = LocalCopy(data, None, cache_dir)
+    copy = LocalCopy(data, None, asked.cache_dir, Use(tuple(asked.ignore_fields), is_dialogue=True))
     log.info("Data set: %s, split %s", path, split := copy.chosen([*splits, "train"]))
     return copy.files(split)
 

@@ -190,7 +190,11 @@ class Fields:
 
 
 def as_json(value: Any) -> str:
-    return without_surrogates(json.dumps(without_padding(value), ensure_ascii=False, default=str))
+    return without_surrogates(json.dumps(without_padding(value), ensure_ascii=False, default=_as_text))
+
+
+def _as_text(value: Any) -> str | None:
+    return None if isinstance(value, bytes) else str(value)
 
 
 def shown(value: Any) -> str:

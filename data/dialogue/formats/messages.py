@@ -9,7 +9,7 @@ from typing import Any
 
 from shardtune.data.dialogue.formats.calls import read_call, read_calls, read_tools, read_written_calls
 from shardtune.data.dialogue.formats.fields import Fields, as_json, shown
-from shardtune.data.dialogue.formats.pictures import PARTS, slot_of
+from shardtune.data.dialogue.formats.pictures import PARTS, slot_of, with_own_slots
 from shardtune.data.dialogue.formats.speakers import CALL_ROLES, Speaker, cast, role_of, spelling_of, stated_speaker
 from shardtune.data.dialogue.formats.spellings import CONTENT, LABEL, SPEAKER
 from shardtune.data.dialogue.items import Item, Person, ToolCall, Turn
@@ -22,7 +22,8 @@ _ROLES = {"human": "user", "system": "system", "tool": "tool", "function": "tool
 _ROLES |= dict.fromkeys(("ai", "function_call", "reasoning"), "assistant")
 """By the `type` of a message that has no role."""
 _TEXTS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
-_RESULTS = ("text", "input_text", "image", "image_url", "input_image", "input_file", "document")
+_RESULTS = ("text", "input_text", *PARTS, "input_file", "document")
+_MEDIA = ("input_audio", "audio_url", "input_video", "video_url")
 _EMPTY = ("cache_point", "redacted_thinking", "redacted_content")
 
 
@@ -135,6 +136,8 @@ def read_turn(message: Fields, speaker: Speaker) -> Turn:
         text = message.text(content)
         if message.values.get("type") == "reasoning":
             text, reasoning = "", reasoning + text
+    if role in ("user", "tool"):
+        text = with_own_slots(text, message)
     name = message.text("name").strip() if role_of(speaker.name) else speaker.name
     call_id = message.text(message.filled("tool_call_id", "call_id", "tool_use_id"))
     return Turn(role, text, name, reasoning, calls, call_id, weight)
@@ -190,8 +193,9 @@ def standard_messages(messages: Iterable[Fields]) -> Iterator[Fields]:
 
 def _are_parts(result: Fields, value: Any) -> bool:
     """As against a list that is the tool's own JSON."""
-    kinds = (part.get("type") if isinstance(part, dict) else None for part in value)
-    return isinstance(value, list) and ("tool_use_id" in result or all(kind in _RESULTS for kind in kinds))
+    kinds = [part.get("type") if isinstance(part, dict) else None for part in value]
+    known = (*_RESULTS, *_MEDIA, *(("audio", "video") if "text" in kinds else ()))
+    return isinstance(value, list) and ("tool_use_id" in result or all(kind in known for kind in kinds))
 
 
 def _parts_of(holder: Fields, name: str | None) -> list[Fields]:

@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from typing import Any
 from urllib.parse import unquote
@@ -11,6 +11,8 @@ from shardtune.configs.text import without_surrogates
 from shardtune.data.dialogue.formats.fields import NO_FIELD, BadFieldError, Fields, is_null, shown
 from shardtune.data.dialogue.formats.spellings import IMAGES
 from shardtune.data.dialogue.items import Item
+from shardtune.data.io.files import PICTURE_SUFFIXES
+from shardtune.data.io.records import BASE64, as_plain
 from shardtune.data.pictures.marks import mark
 from shardtune.data.pictures.store import Picture, Source
 
@@ -19,42 +21,69 @@ _HOLDERS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "p
 """The fields of a part, or of an object inside it, that may hold its picture. Bytes come before their former path."""
 _TAG = "<image>"
 _OPEN, _CLOSE = "\ud803", "\ud804"
-_SLOT = re.compile(f"{_OPEN}(.*?){_CLOSE}", re.S)
-"""Until its record is read whole, a picture stands in the text as its path or data URL, or as an empty slot."""
-_EMPTY_SLOT = _OPEN + _CLOSE
+_SLOT = re.compile(f"{_OPEN}(\\d*):([^{_CLOSE}]*){_CLOSE}")
+"""Until its record is read whole, a picture stands in the text as its path or data URL. An empty slot is filled from
+the record's field, and may say with which of its pictures."""
+_EMPTY_SLOT = f"{_OPEN}:{_CLOSE}"
 _LIKE_A_TAG = re.compile(rf"\A\s*{_TAG}[\n\w]|[\n.?!]{_TAG}\s*\Z")
 _NO_PICTURE = re.compile(r"\s*(-?[\d.]+|true|false|none|null|nan|\[\s*\]|)\s*", re.I)
+_BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[^.]{32,}")
+"""That of a JPEG, PNG, GIF or WebP file."""
 
 
 def slot_of(part: Fields) -> str:
-    source = _held(part)
     part.read.update(part.values.keys() - {"text", "content"})
-    text = f"data:;base64,{base64.b64encode(source).decode()}" if isinstance(source, bytes) else source
-    return _OPEN + text + _CLOSE
+    if source := _held(part):
+        return _slot(source)
+    return f"{_OPEN}{index}:{_CLOSE}" if re.fullmatch("[0-9]{1,6}", index := part.label("index")) else _EMPTY_SLOT
 
 
-def with_pictures(item: Item, record: Fields, find: Callable[[Source], Picture] | None) -> Item:
+def with_own_slots(text: str, message: Fields) -> str:
+    """A message may have a field of pictures itself, as Ollama's and the rows of a table of turns do."""
+    if not (name := _field(message)) or not (slots := list(map(_slot, _listed(message, name)))):
+        return text
+    first, *others = text.split(_EMPTY_SLOT if _OPEN in text else _TAG)
+    if not others:
+        return "".join(slots) + text
+    if len(others) != len(slots):
+        raise message.fault(name, f"holds {len(slots)}, but its message has {_places(len(others))}")
+    return first + "".join(slot + other for slot, other in zip(slots, others, strict=True))
+
+
+def picture_field(record: Fields) -> str | None:
+    """Not one that has been read as a message's."""
+    return None if (name := _field(record)) in record.read else name
+
+
+def with_pictures(item: Item, record: Fields, name: str | None, find: Callable[[Source], Picture] | None) -> Item:
     """Each mark has its picture's place in `item.pictures`. There is no `find` for a model that takes none."""
-    name = None if record.values.keys().isdisjoint(IMAGES) else record.find(*IMAGES)
-    listed = list(_listed(record, name)) if name and not item.tokenised else []
+    listed = _listed(record, name) if name and (find or "*" not in record.renames.ignored) else []
     turns = (*item.context, item.reply, *item.tail, item.rival or item.reply)
     has_slots = _OPEN in item.person.task or any(_OPEN in turn.text or _OPEN in turn.reasoning for turn in turns)
+    if find and "*" not in record.renames.ignored:
+        _check_none_is_missed(item, record, has_some=bool(listed or has_slots))
     if not (listed or has_slots):
-        if find:
-            _check_none_is_meant(item, record)
         return item
     if not find:
-        way = f"--ignore_fields {record.renamed.get(name or '', name)} trains on its text" if listed else ""
-        raise BadFieldError(f"it has a picture, and the model takes none. Choose one that does{way and ', or '}{way}.")
-    if not has_slots:
-        item = _with_slots(item, len(listed))
+        way = "" if has_slots else f", or train on its text with --ignore_fields {record.renamed.get(name or '', name)}"
+        raise BadFieldError(f"it has a picture, and the model takes none. Choose one that does{way}.")
     unshown = (item.person.task, *(turn.reasoning for turn in turns), *(t.text for t in turns if not t.may_show))
     if any(_OPEN in text for text in unshown):
         raise _misplaced()
+    item, numbers = item if has_slots else _with_slots(item, len(listed)), count()
     sources = _sources(item, listed, name)
-    numbers = count()
+    if item.rival:
+        item = item._replace(tail=tuple(turn._replace(text=_SLOT.sub("", turn.text)) for turn in item.tail))
     item = item.with_texts(lambda text: _SLOT.sub(lambda slot: mark(next(numbers)), text))
     return item._replace(pictures=tuple(map(find, sources)))
+
+
+def _slot(source: Source) -> str:
+    return f"{_OPEN}:{as_plain(source) if isinstance(source, bytes) else source}{_CLOSE}"
+
+
+def _places(number: int) -> str:
+    return "a place for 1 picture" if number == 1 else f"places for {number} pictures"
 
 
 def _misplaced() -> BadFieldError:
@@ -69,49 +98,74 @@ def _with_slots(item: Item, pictures: int) -> Item:
         raise _misplaced()
     if tags:
         return item.with_texts(lambda text: text.replace(_TAG, _EMPTY_SLOT))
-    for side in ("context", "tail"):
-        turns = list(getattr(item, side))
-        if (at := next((at for at, turn in enumerate(turns) if turn.role == "user"), None)) is not None:
-            turns[at] = turns[at]._replace(text=_EMPTY_SLOT * pictures + turns[at].text)
-            return item._replace(context=tuple(turns)) if side == "context" else item._replace(tail=tuple(turns))
-    raise BadFieldError("it has a picture, but no turn of a user to show it in.")
+    turns, end = [*item.context, *item.tail], len(item.context)
+    if (at := next((at for at, turn in enumerate(turns) if turn.role == "user"), None)) is None:
+        raise BadFieldError("it has a picture, but no turn of a user to show it in.")
+    turns[at] = turns[at]._replace(text=_EMPTY_SLOT * pictures + turns[at].text)
+    return item._replace(context=tuple(turns[:end]), tail=tuple(turns[end:]))
 
 
 def _sources(item: Item, listed: list[Source], name: str | None) -> list[Source]:
-    """One for each slot. The field fills those that are empty, unless it only repeats the others."""
-    slots = [slot for turn in (*item.context, *item.tail) for slot in _SLOT.findall(turn.text)]
-    own, empty = [_source(slot) for slot in slots if slot], slots.count("")
-    if item.rival:  # the tail has what follows on both sides, and is never shown
-        after = sum(turn.text.count(_EMPTY_SLOT) for turn in item.tail)
-        listed = (listed + listed[-1:] * after)[:empty] if empty - after <= len(listed) <= empty else listed
-    if len(listed) != empty and (empty or listed != own):
+    """One for each slot. The field fills those that are empty, unless it only repeats the others.
+
+    A pair's tail is never shown. It has what follows on both sides, so its slots need not be filled.
+    """
+    turns = item.context if item.rival else (*item.context, *item.tail)
+    slots = [slot for turn in turns for slot in _SLOT.findall(turn.text)]
+    own = [_source(source) for _, source in slots if source]
+    wanted = [int(index or place) for place, index in enumerate(index for index, source in slots if not source)]
+    spare = sum(turn.text.count(_OPEN) for turn in item.tail) if item.rival else 0
+    places = len(set(wanted))
+    if not places <= len(listed) <= places + spare and (wanted or list(map(_source, listed)) != own):
         has = f'"{name}" holds {len(listed)}' if name else f'it has no field "{IMAGES[0]}"'
         way = "" if listed else f" --columns {IMAGES[0]}=YOUR_FIELD names another."
-        raise BadFieldError(f"its turns have places for {empty} picture{'s' * (empty != 1)}, but {has}.{way}")
-    given, held = iter(listed), iter(own)
-    return [next(held if slot else given) for slot in slots]
+        raise BadFieldError(f"its turns have {_places(places)}, but {has}.{way}")
+    if wanted and max(wanted) >= len(listed):
+        raise BadFieldError(f'a part has the index {max(wanted)}, but those of "{name}" end at {len(listed) - 1}.')
+    given, held = (_source(listed[index]) for index in wanted), iter(own)
+    return [next(held) if source else next(given) for _, source in slots]
 
 
-def _check_none_is_meant(item: Item, record: Fields) -> None:
+def _check_none_is_missed(item: Item, record: Fields, has_some: bool) -> None:
     """A tag at the edge of a question is where LLaVA and LLaMA-Factory put it. Elsewhere it is spoken of."""
-    texts = (turn.text for turn in item.context if _TAG in turn.text and turn.may_show)
-    is_meant = any(_LIKE_A_TAG.search(text) and "</image>" not in text for text in texts)
-    if is_meant and record.renames.ignored.isdisjoint((*IMAGES, "*")) and record.renames.get("images") != NO_FIELD:
+    is_declined = not record.renames.ignored.isdisjoint(IMAGES) or record.renames.get(IMAGES[0]) == NO_FIELD
+    if is_declined and not has_some:
+        return
+    for name in sorted(record.values.keys() - record.read - {*IMAGES, *record.renamed.values()}):
+        if _is_a_picture(record.values[name], by_name=not has_some) and IMAGES[0] not in record.renamed:
+            ways = f"--columns {IMAGES[0]}={name} or --reader reads it, and --ignore_fields {name} leaves it out"
+            raise record.fault(name, f"is not read, but holds a picture. {ways}")
+    texts = (turn.text for turn in item.context if _TAG in turn.text and turn.may_show and not has_some)
+    if any(_LIKE_A_TAG.search(text) and "</image>" not in text for text in texts):
         raise BadFieldError(
-            f"a turn begins or ends with {_TAG}, but the record has no picture. --columns images=YOUR_FIELD names the "
-            f"field that holds it, and --ignore_fields images takes {_TAG} for text."
+            f"a turn begins or ends with {_TAG}, but the record has no picture. --columns {IMAGES[0]}=YOUR_FIELD names "
+            f"the field that holds it, and --ignore_fields {IMAGES[0]} takes {_TAG} for text."
         )
 
 
-def _listed(record: Fields, name: str) -> Iterator[Source]:
+def _is_a_picture(value: Any, by_name: bool) -> bool:
+    """Beside a record's pictures, a file's name may only say where they came from."""
+    if isinstance(value, list):
+        return bool(value) and _is_a_picture(value[0], by_name)
+    if isinstance(value, dict):
+        return bool(value.get("bytes")) if "path" in value or len(value) == 1 else False
+    is_name = isinstance(value, str) and by_name and value[-5:].lower().endswith(PICTURE_SUFFIXES)
+    return (is_name and "://" not in value) or (isinstance(value, str) and value.startswith("data:image/"))
+
+
+def _field(fields: Fields) -> str | None:
+    return None if fields.values.keys().isdisjoint(IMAGES) else fields.find(*IMAGES)
+
+
+def _listed(record: Fields, name: str) -> list[Source]:
     """A number there is an id, and no path."""
-    value = record.values[name]
+    value = record.take(name)
     if isinstance(value, int | float) or (isinstance(value, str) and _NO_PICTURE.fullmatch(value)):
-        return
-    value = record.nested(name) if record.holds_nested(name, r"""\s*(\[\s*['"{]|\{\s*['"])""") else record.take(name)
-    for member in value if isinstance(value, list) else [value]:
-        if source := _value(member, record, name):
-            yield _source(source)
+        return []
+    if record.holds_nested(name, r"""\s*(\[\s*(['"{]|None|null)|\{\s*['"])"""):
+        value = record.nested(name)
+    members = value if isinstance(value, list) else [value]
+    return [source for member in members if (source := _value(member, record, name))]
 
 
 def _held(holder: Fields) -> Source:
@@ -120,8 +174,9 @@ def _held(holder: Fields) -> Source:
     if name == "file_id":
         raise holder.fault(name, "names a file that an API keeps, which is never fetched. Give a path or a data URL")
     value = _value(holder.values[name], holder, name)
-    is_bare = name in ("bytes", "base64", "data") and isinstance(value, str) and not value.startswith("data:")
-    return f"data:;base64,{value!s}" if is_bare else value
+    if name in ("bytes", "base64", "data") and isinstance(value, str) and not value.startswith("data:"):
+        return BASE64 + value
+    return value
 
 
 def _value(value: Any, holder: Fields, name: str) -> Source:
@@ -139,13 +194,13 @@ def _value(value: Any, holder: Fields, name: str) -> Source:
 def _source(written: Source) -> Source:
     if isinstance(written, bytes):
         return written
-    if written[:5].lower() == "data:":
+    if written[:5].lower() == "data:" or _BARE_BASE64.fullmatch(written):
         try:
-            return base64.b64decode(written.partition(",")[2].replace("-", "+").replace("_", "/") + "==")
+            return base64.urlsafe_b64decode(unquote(written.rpartition(",")[2]) + "==")
         except ValueError as error:
             raise BadFieldError(f"its picture {shown(written)} is not in base64.") from error
-    if local := re.match(r"(?i)file:(//(localhost)?)?(?=/)", written):
-        written = unquote(written[local.end() :])
+    if local := re.match(r"(?i)file:(//(localhost)?)?(?=/(?!/))", written):
+        written = without_surrogates(unquote(written[local.end() :]))
     elif re.match(r"(?i)[a-z][\w+.-]*://", written):
         raise BadFieldError(
             f"its picture {shown(written)} is a web address, which is never fetched. Download it, and give its path."

@@ -1,8 +1,8 @@
 """Files -> items, with an account of what is left out. A large file's records are read on all cores."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any, Literal
@@ -14,7 +14,7 @@ from shardtune.data.dialogue.formats.layouts import Format, dialogue_records, fo
 from shardtune.data.dialogue.formats.logs import holds_messages, is_transcript
 from shardtune.data.dialogue.formats.messages import is_labelled_false, read_conversation, stated_weight, verdict
 from shardtune.data.dialogue.formats.people import COLLECTIONS, read_item, read_person
-from shardtune.data.dialogue.formats.pictures import with_pictures
+from shardtune.data.dialogue.formats.pictures import picture_field, with_pictures
 from shardtune.data.dialogue.formats.prompts import MARKS, read_completion, read_messages, read_preference
 from shardtune.data.dialogue.formats.reply_trees import ReplyTree, nested_tree, read_tree, root_of
 from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONVERSATION_ID, PARENT_ID
@@ -51,12 +51,14 @@ class Reader:
         self.standard, self.has_classes = load_reader(renames), cache(self._has_classes)
         self.find_picture = find_picture
         """It is given the data file and the record's place. None for a model that takes no pictures."""
+        self.paths: Sequence[Path] = ()
         self.path = Path()
         """The file that is being read."""
         self.others: dict[str, None] = {}
         """Some who speak where the target does not."""
 
     def items(self, paths: Sequence[Path], most_records: int | None = None) -> Iterator[Item]:
+        self.paths = paths
         with TemporaryFile(dir=self.folder) as scratch:
             rows = TurnRows(scratch, self.renames, self.counts)
             for number, self.path in enumerate(paths):
@@ -162,11 +164,16 @@ class Reader:
         read = [_placed(each, sources[0], place, tree_id) if isinstance(each, Item) else each for each in found]
         if self.purpose == "pairs":
             read = ["no_pair" if isinstance(each, Item) and each.rival is None else each for each in read]
-        finder = self.find_picture
-        find = (lambda source: finder(source, self.path, place)) if finder else None
-        read = [with_pictures(each, sources[0], find) if isinstance(each, Item) else each for each in read]
+        name, find = picture_field(sources[0]), partial(self._picture, place) if self.find_picture else None
+        read = [with_pictures(each, sources[0], name, find) if isinstance(each, Item) else each for each in read]
         items = [each for each in read if isinstance(each, Item)]
         return [*read, unused] if items and (unused := check_unread(sources, items)) else [*read]
+
+    def _picture(self, place: str, source: Source) -> Picture:
+        """A conversation of single turns is read once all its files are, and its paths start at the first."""
+        assert self.find_picture
+        file = next((path for path in chain([self.path], self.paths) if place.startswith(f"{path},")), self.path)
+        return self.find_picture(source, file, place)
 
     def _is_unwanted(self, record: Fields) -> bool:
         """Here `chosen` can only be a mark."""

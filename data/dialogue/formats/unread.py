@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from shardtune.data.dialogue.formats.fields import Fields, folded_key
-from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONTENT, MESSAGES, REJECTED, TIME, TURN
+from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONTENT, IMAGES, MESSAGES, REJECTED, TIME, TURN
 from shardtune.data.dialogue.items import Item
 
 _REPLY = "answer|response|reply|replie|completion|output|continuation|solution|generation|assistant|refusal"
@@ -42,6 +42,7 @@ _ASIDES = {"utterance_idx": ("context", "prompt"), "utterances": ("instructions"
 _RIVALS = {
     **dict.fromkeys((*ANSWER, "continuation", *MESSAGES), (*ANSWER, *CHOSEN, *REJECTED, *MESSAGES)),
     "prompt": ("prompt", "instruction"),
+    "images": IMAGES,
 }
 """The fields that are left out by giving their part to another one in --columns."""
 
@@ -93,7 +94,9 @@ def _cause(fields: Fields, name: str, items: Sequence[Item]) -> str | None:
     if not fields.path and (is_scalar or text.startswith("[")) and _RECORD_SWITCH.fullmatch(name):
         return f"may say what is trained. --columns weight={name} reads it if it is a weight, --reader if not"
     if kind == "input" and not is_scalar and text not in ("[]", "{}"):
-        return "may hold tools, calls or media. Only text is trained on. --columns or --reader can name what it holds"
+        if re.search("video|audio", name):
+            return "holds video or audio. Only text and pictures are trained on"
+        return "may hold tools, calls or pictures. --columns or --reader can name what it holds"
     is_named = kind in ("reply", "prompt") and (not is_scalar or part in (*ANSWER, "answer"))
     may_matter = is_named or fields.part == "reply" or _IN_NAME.search(name)
     if may_matter and _has_new(fields, name, items, None if is_named else _SENTENCE):

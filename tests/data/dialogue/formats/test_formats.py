@@ -50,7 +50,7 @@ def test_each_format_gives_the_same_samples_from_each_kind_of_file(name):
 
 
 def test_the_manuals_examples_give_their_replies():
-    page = (tiny.ROOT / "docs" / "formats.md").read_text(encoding="utf-8")
+    page = (tiny.ROOT / "docs" / "formats.md").read_text(encoding="utf-8").partition("## Pictures")[0]
     targets = make(
         saved("".join(re.findall(r"```json\n(.*?)```", page, re.DOTALL))), extractor="continuation"
     ).targets()
@@ -188,7 +188,7 @@ BAD_RECORDS = {
     '{"context": [], "continuation": {"a": 1}}': '"continuation" must be text',
     '{"messages": "Hello"}': '"messages" must be a list',
     json.dumps(messages("user: a", "narrator: b")): r'"messages\[1\].role" is the unknown role "narrator"',
-    json.dumps(messages({"role": "user", "content": [{"type": "image_url"}]})): 'it has a picture, and the model takes none',
+    json.dumps(messages({"role": "user", "content": [{"type": "image_url"}]})): ".*the model takes none",
     json.dumps(messages({"role": "gpt", "content": "a", "weight": -1})): '.*weight" is -1',
     json.dumps(messages("function_call: {broken")): '.*content" must be a list or an object',
     '{"a": ' * 101 + "1" + "}" * 101: "nested more than 100 levels",

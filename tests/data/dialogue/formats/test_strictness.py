@@ -36,7 +36,7 @@ def calling(**fields):
         {"context": "The tern. It lives by the sea."},
         {"system_message": "Terse"},
         {"choices": ["tern", "cod"]},
-        {"images": ["a.png"]},
+        {"videos": ["a.mp4"]},
         {"available_tools": [{"name": "rain"}]},
         {"previous_response_id": "resp_1"},
         {"preamble": "Terse"},
@@ -185,13 +185,13 @@ def test_a_reply_that_is_the_json_of_calls_is_calls_only_beside_tools():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        ({"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}, "image_url"),
-        ({"role": "user", "content": [{"image": {"format": "png"}}]}, "image"),
+        ({"role": "user", "content": [{"type": "video_url", "video_url": {"url": "a.mp4"}}]}, "video_url"),
+        ({"role": "user", "content": [{"video": {"format": "mp4"}}]}, "video"),
         (
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}]},
-            "image",
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "audio"}]}]},
+            "audio",
         ),
-        ({"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}, "input_image"),
+        ({"type": "function_call_output", "call_id": "1", "output": [{"type": "input_audio"}]}, "input_audio"),
         ({"role": "assistant", "content": [{"type": "server_tool_use", "name": "web_search"}]}, "server_tool_use"),
         ({"role": "assistant", "content": [{"type": "tool_use", "name": None, "input": {}}]}, "name"),
         ({"type": "web_search_call", "id": "1"}, "web_search_call"),
