@@ -67,6 +67,8 @@ def with_pictures(item: Item, record: Fields, name: str | None, find: Callable[[
     if not find:
         way = "" if has_slots else f", or train on its text with --ignore_fields {record.renamed.get(name or '', name)}"
         raise BadFieldError(f"it has a picture, and the model takes none. Choose one that does{way}.")
+    if item.tokenised:
+        raise BadFieldError("it has a picture beside token ids. --ignore_fields input_ids reads its text instead.")
     unshown = (item.person.task, *(turn.reasoning for turn in turns), *(t.text for t in turns if not t.may_show))
     if any(_OPEN in text for text in unshown):
         raise _misplaced()
@@ -132,6 +134,8 @@ def _check_none_is_missed(item: Item, record: Fields, has_some: bool) -> None:
     if is_declined and not has_some:
         return
     for name in sorted(record.values.keys() - record.read - {*IMAGES, *record.renamed.values()}):
+        if name in (record.renames.for_rewards or ()):
+            continue
         if _is_a_picture(record.values[name], by_name=not has_some) and IMAGES[0] not in record.renamed:
             ways = f"--columns {IMAGES[0]}={name} or --reader reads it, and --ignore_fields {name} leaves it out"
             raise record.fault(name, f"is not read, but holds a picture. {ways}")
@@ -150,7 +154,7 @@ def _is_a_picture(value: Any, by_name: bool) -> bool:
     if isinstance(value, dict):
         return bool(value.get("bytes")) if "path" in value or len(value) == 1 else False
     is_name = isinstance(value, str) and by_name and value[-5:].lower().endswith(PICTURE_SUFFIXES)
-    return (is_name and "://" not in value) or (isinstance(value, str) and value.startswith("data:image/"))
+    return (is_name and not re.search(r"\s|://", value)) or (isinstance(value, str) and value.startswith("data:image/"))
 
 
 def _field(fields: Fields) -> str | None:

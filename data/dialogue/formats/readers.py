@@ -17,7 +17,7 @@ from shardtune.data.dialogue.formats.people import COLLECTIONS, read_item, read_
 from shardtune.data.dialogue.formats.pictures import picture_field, with_pictures
 from shardtune.data.dialogue.formats.prompts import MARKS, read_completion, read_messages, read_preference
 from shardtune.data.dialogue.formats.reply_trees import ReplyTree, nested_tree, read_tree, root_of
-from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONVERSATION_ID, PARENT_ID
+from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, CONVERSATION_ID, IMAGES, PARENT_ID
 from shardtune.data.dialogue.formats.turn_rows import TurnRows, grouping_field
 from shardtune.data.dialogue.formats.unread import check_unread
 from shardtune.data.dialogue.formats.user_reader import first_records, load_reader, standard_records
@@ -118,7 +118,7 @@ class Reader:
 
     def _item(self, record: Fields, found: Format, person: Person | None = None) -> Item:
         if found == "tokenised":  # its reader checks its fields
-            record.read.update(record.values)
+            record.read.update(record.values.keys() - IMAGES)
             return read_tokenised(record.values, self.purpose == "pairs")
         if found == "log":
             return read_messages(record, log_field(record) or "", self.target_speaker)

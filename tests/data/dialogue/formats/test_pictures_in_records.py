@@ -164,6 +164,7 @@ BAD = {
     "in a reply": {"messages": [said("user", "q"), said("assistant", None)], "image": "1.png"},
     "in a reply or": sharegpt("q", "<image>", image="1.png"),
     "or in system text": {"messages": [said("system", None), *asking("q")["messages"]], "image": "1.png"},
+    "beside token ids": {"input_ids": [1, 2], "labels": [1, 2], "image": "1.png"},
     "no turn of a user": {"context": [], "continuation": "a", "image": "1.png"},
     "ends with <image>, but the record has no picture": sharegpt("<image>\nq", "a", image=None),
     '"file_name" is not read, but holds a picture': asking("q", file_name="1.png"),
