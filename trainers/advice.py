@@ -113,7 +113,8 @@ class Advice:
             changes[name] = True
             with suppress(UserError):
                 lm, changed = self.empty_model(**changes), self.asked.but(**changes)
-                yield _Ways(replace(changed, model=footprint_of(lm, changed.settings, changed.model.paths)), lm)
+                model = footprint_of(lm, changed.settings, changed.model.paths, changed.model.vision.load)
+                yield _Ways(replace(changed, model=model), lm)
 
     def _changes(self, way: Estimate) -> list[str]:
         return [name for name in _CHANGES if getattr(way.settings, name) != getattr(self.asked.settings, name)]

@@ -22,6 +22,7 @@ from shardtune.trainers.lm.loading import load_config
 from shardtune.trainers.lm.refusals import trainable_model
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.lm.trees.mixers import expected_paths
+from shardtune.trainers.lm.vision_sizes import picture_tokens
 from shardtune.trainers.lm.vocabulary import Vocabulary
 from shardtune.trainers.models.base import ModelSpec
 from shardtune.trainers.models.language import LanguageModelSpec
@@ -151,7 +152,9 @@ def make_plan(asked: RunSettings, world_size: int, device: Device, earlier: Trai
     first = schedule.step(1).positions
     batches = source.usual_step(first, layout)
     rows = batches.tokens / settings.max_length if layout.trees else batches.samples * model.footprint.example_rows
-    work = Work(replace(batches, micro_batches=[]), rows, schedule.total_examples * schedule.repeats / len(first))
+    steps_in_full = schedule.total_examples * schedule.repeats / len(first)
+    of_pictures = picture_tokens(batches) * batching.groups if model.footprint.vision.load else 0
+    work = Work(replace(batches, micro_batches=[]), rows, steps_in_full, of_pictures)
     bounds = cache(partial(source.bounds, batching.examples_per_step, trees=layout.trees))
     estimate = Estimate(settings, model.footprint, device, world_size, bounds, work)
     config = engine_config(settings, batching.accumulation_steps, world_size)

@@ -47,6 +47,8 @@ class Work:
     """The step's size over all ranks, in units of --batch_size."""
     steps: float | None = None
     """None where there is no data."""
+    picture_tokens: float = 0
+    """Those of the step's that stand for pictures."""
 
 
 @dataclass(frozen=True)
@@ -145,19 +147,36 @@ class Estimate:
         return (3 if settings.activation_checkpointing else 2) * (routed + traded)
 
     @property
+    def seconds(self) -> float | None:
+        """Of the run. A frozen tower's pass over the pictures counts as if nothing were in the cache."""
+        if not (steps := self.work.steps):
+            return steps
+        vision = self.model.vision
+        stored = min(vision.load.tokens, steps * self.work.picture_tokens) if vision.load else 0
+        return steps * self.step_seconds + self._arithmetic_seconds(stored * vision.stored_token_flops)
+
+    @property
     def step_seconds(self) -> float:
         """Arithmetic and traffic are not taken to overlap."""
         return self._compute_seconds() + self._offload_seconds() + self._link_seconds()
 
+    @property
+    def _flops_per_second(self) -> float:
+        return self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if self.device.is_cpu else "gpu"]
+
+    def _arithmetic_seconds(self, flops: float) -> float:
+        rate = self._flops_per_second
+        if self.settings.precision == "fp32" and not self.device.is_cpu:  # fp32 runs on tensor cores only as TF32
+            rate /= 2 if self.settings.tf32 else 15
+        return flops / self.world_size / rate
+
     def _compute_seconds(self) -> float:
-        settings, is_cpu = self.settings, self.device.is_cpu
-        rate = self.device.tflops * 1e12 * _SHARE_OF_PEAK["cpu" if is_cpu else "gpu"]
-        own_parameters = self.model.parameters - self.model.experts.parameters * (1 - 1 / settings.expert_parallel)
-        overhead = 0 if is_cpu else self.micro_batches * own_parameters * _OVERHEAD_FLOPS_PER_PARAMETER / rate
-        if settings.precision == "fp32" and not is_cpu:  # fp32 runs on tensor cores only as TF32
-            rate /= 2 if settings.tf32 else 15
-        flops = self.model.flops(self.work.step) * (4 / 3 if settings.activation_checkpointing else 1)
-        return overhead + flops / self.world_size / rate
+        settings, model = self.settings, self.model
+        own_parameters = model.parameters - model.experts.parameters * (1 - 1 / settings.expert_parallel)
+        overhead = 0 if self.device.is_cpu else self.micro_batches * own_parameters * _OVERHEAD_FLOPS_PER_PARAMETER
+        flops = model.flops(self.work.step) + self.work.picture_tokens * model.vision.token_flops
+        flops *= 4 / 3 if settings.activation_checkpointing else 1
+        return overhead / self._flops_per_second + self._arithmetic_seconds(flops)
 
     def _offload_seconds(self) -> float:
         """The time to move and update the whole model, which the ranks divide among them."""

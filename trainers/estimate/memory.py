@@ -37,6 +37,31 @@ class FourBits(NamedTuple):
     """The other frozen parameters, by kind."""
 
 
+class PictureLoad(NamedTuple):
+    """What the data's pictures ask of a vision tower. Their tokens are those that the text model gets."""
+
+    fullest_share: float
+    """The most of a sample's tokens that they are."""
+    tokens: int
+    """Those of all different pictures."""
+    token_pixels: float
+    """The pixel values for each token."""
+    tile_pixels: int
+    """Those within which the tower attends."""
+
+
+class VisionCost(NamedTuple):
+    """What the tower and the projector add, for a row that is as full of pictures as any sample."""
+
+    load: PictureLoad | None = None
+    row_activation_bytes: int = 0
+    row_recomputed_bytes: int = 0
+    token_flops: float = 0
+    """For each of a step's picture tokens."""
+    stored_token_flops: float = 0
+    """The same in a frozen tower's pass before step 1."""
+
+
 class Activations(NamedTuple):
     """Those of one rank. Under --sequence_parallel, the ranks of a group share each row."""
 
@@ -86,6 +111,7 @@ class Footprint:
     """The paths that all this is worked out for."""
     experts: Experts = field(default_factory=Experts)
     four_bits: FourBits = field(default_factory=FourBits)
+    vision: VisionCost = field(default_factory=VisionCost)
     shared: Callable[[TrainSettings], Activations] | None = None
     """For a model that takes --sequence_parallel."""
 
@@ -101,9 +127,9 @@ class Footprint:
     def activations(self, settings: TrainSettings) -> Activations:
         if self.shared and settings.sequence_parallel > 1:
             return self.shared(settings)
-        return Activations(
-            self.row_recomputed_bytes if settings.activation_checkpointing else self.row_activation_bytes
-        )
+        if settings.activation_checkpointing:
+            return Activations(self.row_recomputed_bytes + self.vision.row_recomputed_bytes)
+        return Activations(self.row_activation_bytes + self.vision.row_activation_bytes)
 
     def flops(self, step: RankBatches) -> float:
         in_layers = self.token_flops * step.tokens + self.attention_flops * step.attended

@@ -92,5 +92,5 @@ def _row(estimate: Estimate) -> dict[str, Any]:
         "peak_bytes": estimate.memory.peak,
         "fits": estimate.fits,
         **{name: getattr(estimate, name) for name in ("host_bytes", "checkpoint_bytes", "sent_bytes")},
-        "seconds": estimate.work.steps and estimate.work.steps * estimate.step_seconds,
+        "seconds": estimate.seconds,
     }

@@ -135,7 +135,7 @@ def has_frozen_tables(folder: str | Path) -> bool:
 def is_for_text_class(folder: str | Path) -> bool:
     """Whether its layers are named as in a class for text alone, which some multimodal models also load in."""
     names = read_weights(folder)
-    return bool(names) and not any(".language_model." in name for name in names)
+    return bool(names) and not any(".language_model." in name or ".text_model." in name for name in names)
 
 
 class AdapterBase(Versioned):

@@ -11,13 +11,22 @@ from transformers import PreTrainedModel
 from shardtune.configs.train import TrainSettings
 from shardtune.trainers.distributed.experts import expert_stacks
 from shardtune.trainers.distributed.weights import count_parameters, decoder_layers, expert_blocks, towers
-from shardtune.trainers.estimate.memory import Activations, Experts, Footprint, FourBits, bytes_of
+from shardtune.trainers.estimate.memory import (
+    Activations,
+    Experts,
+    Footprint,
+    FourBits,
+    PictureLoad,
+    VisionCost,
+    bytes_of,
+)
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import loss, tiles
 from shardtune.trainers.lm.four_bit import quantised_bytes
 from shardtune.trainers.lm.trees.branches import MOST_REPEATS
 from shardtune.trainers.lm.trees.mixers import mixers_of
 from shardtune.trainers.lm.trees.stretch import heads_of_rank
+from shardtune.trainers.lm.vision_sizes import vision_cost
 from shardtune.trainers.lm.vocabulary import tables
 from shardtune.trainers.optim import check_optimizer
 
@@ -44,7 +53,9 @@ class _Layer(NamedTuple):
     heads: _Heads
 
 
-def footprint_of(lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths) -> Footprint:
+def footprint_of(
+    lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths, pictures: PictureLoad | None = None
+) -> Footprint:
     text, modules = lm.config.get_text_config(), decoder_layers(lm)
     hidden, size = getattr(text, "hidden_size", 0), bytes_of(settings.precision)
     head = text.vocab_size * hidden
@@ -77,6 +88,7 @@ def footprint_of(lm: PreTrainedModel, settings: TrainSettings, paths: FastPaths)
         paths=paths,
         experts=_experts(lm, whole, sum(layer.routed_bytes for layer in layers)),
         four_bits=_four_bits(lm, settings),
+        vision=vision_cost(lm, settings, pictures) if pictures else VisionCost(),
         shared=partial(_when_shared, layers, hidden),
     )
 

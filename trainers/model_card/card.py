@@ -23,6 +23,7 @@ _FEATURE_TASKS = {"classes": "tabular-classification", "regression": "tabular-re
 _DATA = {"dialogue": "dialogues", "tokens": "plain text", "features": "rows of features"}
 _COUNTS = {
     "conversations": "conversations",
+    "pictures": "different pictures",
     "train_samples": "training examples",
     "val_samples": "validation examples",
     "dropped": "dropped from the data",
@@ -81,6 +82,7 @@ def _metadata(folder: Path, provenance: Provenance, title: str) -> ModelCardData
     base, training, is_adapter = provenance.base, provenance.training, bool(base_of(folder))
     is_language = not is_feature_model(folder)
     task = "text-generation" if is_language else _FEATURE_TASKS[read_model_config(folder).target.objective]
+    task = "image-text-to-text" if provenance.is_of_pictures else task
     stated: dict[str, Any] = (
         {key: each for key, each in base.licence.items() if key.startswith("license")} if base else {}
     )
@@ -120,7 +122,7 @@ def _origin(provenance: Provenance, is_adapter: bool) -> Iterator[str]:
     if training:
         data = f", from {' and '.join(map(_on_hub, training.datasets))}" if training.datasets else ""
         kind = "its own replies to prompts" if "num_generations" in training.settings else _DATA.get(training.task)
-        yield f"It was trained on {kind or 'data'}{data}."
+        yield f"It was trained on {kind or 'data'}{' with pictures' if provenance.is_of_pictures else ''}{data}."
         if teacher := training.teacher:
             terms = teacher.licence.get("license_name") or teacher.licence.get("license")
             name = _on_hub(teacher.name) if teacher.name else "a model from a local folder"

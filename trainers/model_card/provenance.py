@@ -41,7 +41,15 @@ _ALWAYS_STATED = {
 _NAMES_OF_PARTS = {"objective", "optimizer", "augment", "reader", "freeze"}
 _NAMES_OF_PARTS |= {"lora_target_modules", "lora_modules_to_save", "reward_funcs", "tools"}
 """Any other setting is stated only if it is a number, a switch or one of its own choices."""
-_COUNTS = ("conversations", "train_samples", "val_samples", "train_tokens", "parameters", "trained_parameters")
+_COUNTS = (
+    "conversations",
+    "pictures",
+    "train_samples",
+    "val_samples",
+    "train_tokens",
+    "parameters",
+    "trained_parameters",
+)
 
 
 class Base(BaseModel):
@@ -102,6 +110,10 @@ class Provenance(Versioned):
     """Whether its adapter lies on the base's weights in 4 bits, or was merged into those."""
     files: list[str] = []
     """Those that the export wrote, besides its card. People add others."""
+
+    @property
+    def is_of_pictures(self) -> bool:
+        return bool(self.training and self.training.counts.get("pictures"))
 
     @classmethod
     def of_model(cls, model: str) -> Self | None:

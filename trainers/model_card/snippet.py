@@ -1,6 +1,7 @@
 """The Python in a model card, which loads the model in a folder and uses it once."""
 
 import json
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,13 +25,25 @@ _STYLED = "ids = torch.tensor([prompt_ids(path, tokenizer, messages)])  # the pr
 _TEXT = 'ids = tokenizer("Once upon a time", return_tensors="pt").input_ids'
 _IDS = "ids = torch.tensor([[0]])  # the model has no tokenizer"
 _GENERATE = "reply = model.generate(ids.to(model.device), max_new_tokens=32)[0, ids.shape[1] :]"
+_ON_A_PICTURE = """\
+processor = AutoProcessor.from_pretrained(path{trust})
+picture = Image.new("RGB", (512, 512), "white")  # put yours here
+parts = [{{"type": "image", "image": picture}}, {{"type": "text", "text": "What is this?"}}]
+messages = [{{"role": "user", "content": parts}}]
+inputs = processor.apply_chat_template(
+    messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+).to(model.device, model.dtype)
+reply = model.generate(**inputs, max_new_tokens=32)[0, inputs.input_ids.shape[1] :]
+print(processor.decode(reply, skip_special_tokens=True))"""
 _IMPORTS = {
     "huggingface_hub": ["snapshot_download"],
     "peft": ["PeftConfig", "PeftModel"],
+    "PIL": ["Image"],
     "shardtune.launch.api": ["FeatureModel", "prompt_ids"],
     "transformers": [
         "AutoModelForCausalLM",
         "AutoModelForMultimodalLM",
+        "AutoProcessor",
         "AutoTokenizer",
         "BitsAndBytesConfig",
         "GenerationConfig",
@@ -57,7 +70,7 @@ def snippet(folder: Path, provenance: Provenance, place: Place | None) -> str:
     code = f"path = {path}\n{code}"
     imports = ["import torch"] if "torch." in code else []
     for module, names in _IMPORTS.items():
-        if used := [name for name in names if name in code]:
+        if used := [name for name in names if re.search(rf"\b{name}[.(]", code)]:
             imports.append(f"from {module} import {', '.join(used)}")
     return "\n".join([*imports, "", code])
 
@@ -77,14 +90,17 @@ def _for_language(folder: Path, provenance: Provenance) -> str:
     has_code = bool(provenance.base and provenance.base.runs_code) if is_adapter else runs_code(folder / "config.json")
     trust = ", trust_remote_code=True" if has_code or any(folder.glob("tokenization_*.py")) else ""
     lines = _adapter(folder, trust) if is_adapter else [_whole(folder, trust)]
+    style = Prompting.read(folder / PROMPTING).prompt_style if (folder / PROMPTING).is_file() else None
+    if provenance.is_of_pictures and style == "chat":  # the processor knows no other style
+        return "\n".join([*lines, _ON_A_PICTURE.format(trust=trust)])
 
     has_tokenizer = any(folder.glob("tokenizer*"))
     if not has_tokenizer and provenance.training:
         return "\n".join([*lines, _IDS, _GENERATE, "print(reply.tolist())"])
     source = "path" if has_tokenizer or not is_adapter else "config.base_model_name_or_path, revision=config.revision"
     lines.append(f"tokenizer = AutoTokenizer.from_pretrained({source}{trust})")
-    if (folder / PROMPTING).is_file():
-        lines += [_MESSAGES, _CHAT if Prompting.read(folder / PROMPTING).prompt_style == "chat" else _STYLED]
+    if style:
+        lines += [_MESSAGES, _CHAT if style == "chat" else _STYLED]
     elif any(folder.glob("chat_template.*")) and not (provenance.training and provenance.training.task == "tokens"):
         lines += [_MESSAGES, _CHAT]
     else:

@@ -33,6 +33,7 @@ from shardtune.trainers.lm.tiles import mlps_of
 from shardtune.trainers.lm.trees.mixers import expected_paths
 from shardtune.trainers.lm.vision import Vision
 from shardtune.trainers.lm.vision_probe import VisionProbe
+from shardtune.trainers.lm.vision_sizes import picture_load
 from shardtune.trainers.lm.vocabulary import Vocabulary, never_learnt, stored_head
 from shardtune.trainers.models.base import ModelSpec
 from shardtune.trainers.objectives import objective_of
@@ -93,7 +94,8 @@ class LanguageModelSpec(ModelSpec):
 
     @cached_property
     def footprint(self) -> Footprint:  # type: ignore[override]
-        return footprint_of(self.empty_lm, self.settings, self.expected_paths)
+        pictures = self.picture_inputs and picture_load(cast(Any, self.source.train).samples, self.picture_inputs)
+        return footprint_of(self.empty_lm, self.settings, self.expected_paths, pictures)
 
     def metrics(self, sums: Mapping[str, Tensor], count: float) -> dict[str, float]:
         means = super().metrics(sums, count)
