@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.peers.inputs import IGNORED, Inputs
+from benchmarks.peers import smolvlm
+from benchmarks.peers.inputs import IGNORED, Inputs, stock_template
 from benchmarks.peers.jobs import PAIRS, brief_rows
 from benchmarks.peers.scales import CPU
 from benchmarks.peers.traces import SAMPLES_A_TRACE
@@ -51,3 +52,23 @@ def test_the_first_step_has_the_loss_of_the_peers_samples(shardtune, name, count
         targets = sum((each["labels"] != IGNORED).sum() for each in rows)
         loss = sum(model(**each, num_items_in_batch=targets).loss for each in rows)
         assert step["train/loss"] == pytest.approx(loss.item(), abs=1e-5)
+
+
+def test_trl_trains_the_same_tokens_of_a_chat_with_a_picture(shardtune):
+    from transformers import AutoProcessor
+    from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
+
+    from benchmarks.peers.trl_sft import dataset_of
+
+    [row] = [row for row in brief_rows(CPU) if row.name == "pictures"]
+    inputs, job = Inputs(Path.cwd()), replace(row.ours[0], size=4)
+    model = inputs.model(job)
+    smolvlm.describe(model, tiny.tokenizer(), stock_template("smolvlm_training"), **CPU.smolvlm).save_pretrained(model)
+    inputs.write_records(job)
+    inputs.data(job).write_text(shardtune("preview", **inputs.flags(job), json=True, limit=0).out)
+    [ours] = inputs.sequences(replace(job, per_conversation=True))
+
+    collate = DataCollatorForVisionLanguageModeling(AutoProcessor.from_pretrained(model), assistant_only_loss=True)
+    theirs = collate(list(dataset_of(inputs, job)))
+    assert {name: theirs[name][0, :-1].tolist() for name in ours} == ours
+    assert theirs["labels"][0, -1] == IGNORED  # a line break

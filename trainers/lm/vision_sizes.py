@@ -44,7 +44,9 @@ def vision_cost(lm: PreTrainedModel, settings: TrainSettings, load: PictureLoad)
     layers = nn.ModuleList(part for part in parts if isinstance(part, GradientCheckpointingLayer))
     projecting = nn.ModuleList(projectors(lm).values())
 
-    in_layers = patches * _values_kept(layers) * size
+    in_linears = _values_kept(layers) * size * (2 if getattr(config, "use_clipped_linears", False) else 1)
+    in_norms = sum("RMSNorm" in type(part).__name__ for part in layers.modules()) * width * (4 + size)
+    in_layers = patches * (in_linears + in_norms)
     in_layer = in_layers / max(len(layers), 1)
     kept = recomputed = (patches * width * len(projecting) + _values_kept(projecting)) * size
     flops = 6.0 * count_parameters(projecting)

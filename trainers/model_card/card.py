@@ -62,7 +62,9 @@ def _blocks(folder: Path, provenance: Provenance, place: Place | None) -> Iterat
     yield " ".join(_origin(provenance, is_adapter))
     yield _licence(base)
     yield "## Use"
-    yield f"```python\n{snippet(folder, provenance, place)}\n```"
+    yield f"```python\n{(code := snippet(folder, provenance, place))}\n```"
+    if provenance.is_of_pictures and "AutoProcessor" not in code:
+        yield "Its prompts have a style of their own. `shardtune generate` makes them for pictures too."
     if is_adapter and base and not base.name:
         yield "Have the base in the folder that `adapter_config.json` names, or give its place in the code above."
     if (folder / PROMPTING).is_file() and {*Prompting.read(folder / PROMPTING).withheld} - {"id", "name"}:

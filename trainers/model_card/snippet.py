@@ -35,6 +35,7 @@ inputs = processor.apply_chat_template(
 ).to(model.device, model.dtype)
 reply = model.generate(**inputs, max_new_tokens=32)[0, inputs.input_ids.shape[1] :]
 print(processor.decode(reply, skip_special_tokens=True))"""
+_HEADS = ("lm_head", "embed_out")
 _IMPORTS = {
     "huggingface_hub": ["snapshot_download"],
     "peft": ["PeftConfig", "PeftModel"],
@@ -118,6 +119,8 @@ def _adapter(folder: Path, trust: str) -> list[str]:
     load = f"{_auto_class(not adapter_folder.is_for_text_class(folder))}.from_pretrained"
     lines, options = ["config = PeftConfig.from_pretrained(path)"], f'device_map="auto"{trust}'
     if four_bit := FourBitSettings.parse(adapter_folder.four_bit_of(folder)).four_bit:
+        if saved := adapter_folder.saved_modules(folder):  # the list takes the place of transformers' own
+            four_bit["llm_int8_skip_modules"] = sorted({*saved, *_HEADS})
         stated = ", ".join(f"{name}={value!r}" for name, value in four_bit.items())
         lines.append(f"four_bits = BitsAndBytesConfig({stated})")
         options += ", quantization_config=four_bits"
