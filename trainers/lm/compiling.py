@@ -95,6 +95,8 @@ def _compiler_settings(varying_shapes: bool) -> Iterator[None]:
         # A graph that kept a view of a weight for its backward pass would keep all that ZeRO-3 had gathered.
         patches.enter_context(torch._functorch.config.patch(recompute_views=True))
         patches.enter_context(torch._inductor.config.patch({"cpp.use_decompose_tanh": True}))  # GELU, on CPU
+        if varying_shapes:  # with symbols for sizes, an operation's cache entry takes longer than the operation
+            patches.enter_context(torch._dynamo.config.patch(fake_tensor_cache_enabled=False))
         # Inductor would choose how to sum over tokens by their count, and so tie each graph to a range of lengths.
         if varying_shapes and torch.cuda.is_available():
             patches.enter_context(torch._inductor.config.patch({"triton.mix_order_reduction": False}))
