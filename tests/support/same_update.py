@@ -53,5 +53,6 @@ def few_logits_at_once():
 def run(folder, ranks, stage, setup=few_logits_at_once, **flags):
     data = tiny.write_jsonl("items.jsonl", ITEMS)
     flags = {"extractor": "expanded", "val_ratio": 0, "max_length": 128, "batch_size": 1} | OPTIMIZER | flags
+    flags = {"eval_generation_tokens": 8} | flags
     flags = {"deepspeed": small_buckets(stage), "total_batch_size": TOTAL, "max_epochs": EPOCHS} | flags
     return train(ranks, setup, model=folder, data=data, **flags)

@@ -26,6 +26,25 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
     assert counts == [True, graphs, breaks, 0, 0], finished.paths
 
 
+def check_kept_weights():
+    """ZeRO-3 can release a weight only if the backward pass keeps no view of it."""
+    from shardtune.trainers.lm.compiling import Compiler
+
+    cuda_path.trace_only()
+    call = Compiler._without_compiling
+
+    def watched(compiler, compiled, layer, *arguments, **keywords):
+        if not isinstance(layer, torch.nn.Module):
+            return call(compiler, compiled, layer, *arguments, **keywords)
+        weights = {weight.data_ptr(): weight for weight in layer.parameters()}
+        output = call(compiler, compiled, layer, *arguments, **keywords)
+        kept = [each for each in output.grad_fn.saved_tensors if each.data_ptr() in weights]
+        assert kept and all(each is weights[each.data_ptr()] for each in kept), "a view would outlive the release"
+        return output
+
+    Compiler._without_compiling = watched
+
+
 @pytest.mark.parametrize(
     ("model", "stage", "flags", "setup", "kernel", "graphs", "breaks"),
     [
@@ -34,7 +53,7 @@ def assert_all_was_compiled_by_the_probe(finished, graphs, breaks=0):
         pytest.param("qwen3", 3, RECOMPUTED, cuda_path.with_flex, "flex", 4, 0, id="with the kernel inside"),
         pytest.param("gemma3", 3, {}, cuda_path.with_varlen, "varlen", 3, 0, id="two kinds of layer"),
         pytest.param("qwen3_moe", 3, RECOMPUTED, cuda_path.trace_only, "dense", 4, 1, id="around experts"),
-        pytest.param("lfm2", 3, {}, cuda_path.trace_only, "dense", 3, 0, id="with a convolution inside"),
+        pytest.param("lfm2", 3, {}, check_kept_weights, "dense", 3, 0, id="with a convolution inside"),
         pytest.param("qwen3_5", 3, RECOMPUTED, cuda_path.trace_only, "dense", 8, 1, id="around a recurrence"),
         pytest.param("gemma4", 3, RECOMPUTED, cuda_path.trace_only, "dense", 5, 0, id="shared keys"),
         pytest.param("gpt_oss", 2, {}, cuda_path.trace_only, "dense", 5, 2, id="sinks"),
@@ -50,10 +69,12 @@ def test_compiled_layers_change_no_update(models, model, stage, flags, setup, ke
 
 def test_under_lora_and_between_evaluations_nothing_is_compiled_late(models):
     flags = flags_of("dialogue", models) | {"use_lora": True, "lora_target_modules": "v_proj", "max_steps": 4}
-    finished = train(2, cuda_path.with_flex, **flags, deepspeed=small_buckets(3), compile=True, eval_generations=1)
+    generating = {"eval_generations": 1, "eval_generation_tokens": 8}
+    finished = train(2, cuda_path.with_flex, **flags, **generating, deepspeed=small_buckets(3), compile=True)
+    plain = train(1, **flags)
     assert_all_was_compiled_by_the_probe(finished, graphs=4)
     for name in ("train/grad_norm", "val/loss"):
-        assert finished.column(name) == pytest.approx((plain := train(1, **flags)).column(name), rel=1e-5)
+        assert finished.column(name) == pytest.approx(plain.column(name), rel=1e-5)
     assert plain.paths["why_not"]["compiled"] == "on CPU it needs --compile true"
 
 
@@ -80,29 +101,6 @@ def test_a_rank_whose_layers_fit_no_graph_says_so_and_changes_no_update(models):
     assert finished.output.count("fits none of the compiled graphs") == 1
     assert finished.paths["uncompiled_calls"] > 0
     assert_follows(finished, plain_curve(models("qwen3")))
-
-
-def note_what_is_kept_for_the_backward_pass():
-    from shardtune.trainers.lm.compiling import Compiler
-
-    cuda_path.trace_only()
-    call = Compiler._without_compiling
-
-    def watched(compiler, compiled, layer, *arguments, **keywords):
-        if not isinstance(layer, torch.nn.Module):
-            return call(compiler, compiled, layer, *arguments, **keywords)
-        weights = {weight.data_ptr(): weight for weight in layer.parameters()}
-        output = call(compiler, compiled, layer, *arguments, **keywords)
-        kept = [each for each in output.grad_fn.saved_tensors if each.data_ptr() in weights]
-        assert kept and all(each is weights[each.data_ptr()] for each in kept), "a view would outlive the release"
-        return output
-
-    Compiler._without_compiling = watched
-
-
-def test_a_compiled_layer_lets_zero_3_release_its_weights(models):
-    flags = flags_of("dialogue", models) | {"max_steps": 1, "val_ratio": 0, "deepspeed": small_buckets(3)}
-    assert train(1, note_what_is_kept_for_the_backward_pass, **flags, compile=True).paths["compiled"]
 
 
 def have_no_compiler_on_the_last_rank():
