@@ -80,7 +80,9 @@ def test_training_outlives_wandb_core(models, wandb_server):
 
 
 def wait_little_for_wandb():
-    wandb_run._CONNECT_SECONDS = 2
+    from wandb.sdk.lib import identity
+
+    wandb_run._CONNECT_SECONDS, identity._RESOLVE_TIMEOUT_SECONDS = 2, 0.5
 
 
 @pytest.mark.parametrize("has_key", [False, True], ids=["no key", "no server"])

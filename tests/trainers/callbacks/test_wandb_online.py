@@ -204,6 +204,7 @@ def test_the_callers_run_is_left_alone(server, monkeypatch, case):
     if case == "sweep":
         monkeypatch.setenv("WANDB_SWEEP_ID", "trials")
     monkeypatch.setenv("WANDB_RUN_ID", "theirs")
+    monkeypatch.setattr("wandb.sdk.lib.identity._RESOLVE_TIMEOUT_SECONDS", 1)
     theirs = wandb.init(project="own", config={"seed": 7}, mode="offline" if case == "offline" else "online")
     if case == "no answer":
         monkeypatch.setattr(wandb_run, "_CONNECT_SECONDS", 1)

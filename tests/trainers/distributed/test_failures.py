@@ -52,10 +52,17 @@ def test_a_signal_with_a_dead_peer_does_not_hang(models):
     assert newest_step(job) == 2
 
 
+def stall_with_little_grace():
+    from shardtune.trainers.distributed import ranks
+
+    ranks._GRACE_SECONDS = 0.5
+    stall()
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_the_time_limit_reaches_zeros_own_collectives(models, stage):
     flags = flags_of("dialogue", models) | {"deepspeed": small_buckets(stage), "stall_timeout": 4}
-    job = failed(partial(before_step, 2, stall, 1), **flags)
+    job = failed(partial(before_step, 2, stall_with_little_grace, 1), **flags)
     assert job.statuses == [1, 1], "the stalled rank ends too"
     assert "--stall_timeout" in job.output
 
