@@ -94,7 +94,7 @@ class LanguageModelSpec(ModelSpec):
 
     @cached_property
     def footprint(self) -> Footprint:  # type: ignore[override]
-        pictures = self.picture_inputs and picture_load(cast(Any, self.source.train).samples, self.picture_inputs)
+        pictures = picture_load(cast(Any, self.source.train).samples, host) if (host := self.picture_inputs) else None
         return footprint_of(self.empty_lm, self.settings, self.expected_paths, pictures)
 
     def metrics(self, sums: Mapping[str, Tensor], count: float) -> dict[str, float]:

@@ -26,8 +26,10 @@ def prompt_of(chat, processor):
 
 
 @pytest.mark.multiprocess
+@pytest.mark.usefixtures("writable_hub")
 @pytest.mark.parametrize("name", RUNS)
-def test_every_export_has_the_trained_processor_and_a_snippet_that_runs(name, picture_models, shardtune, writable_hub):
+def test_every_export_has_the_trained_processor_and_a_snippet_that_runs(name, picture_models, shardtune, monkeypatch):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False)  # that kernel needs wider layers
     model, chats = picture_models(name), pictures.chats(4)
     template = tiny.write_text("mine.jinja", "Look! " + (model / "chat_template.jinja").read_text())
     flags = RUNS[name] | {"model": model, "data": tiny.write_jsonl("chats.jsonl", chats), "chat_template": template}
