@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -105,7 +106,7 @@ def load_weights(
     if settings.from_scratch:
         lm, missing = _initialised(config, options, seed), set[str]()
     elif settings.load_in_4bit:
-        saved = _saved_modules(settings, _empty_to_load(weights_of(settings), config, options))
+        saved = partial(_saved_modules, settings)
         lm, missing = _load_four_bit(weights_of(settings), config, options, settings, saved)
     else:
         lm, missing = _load_base(weights_of(settings), config, options)
@@ -170,7 +171,7 @@ def load_pretrained(
     if settings.load_in_4bit:
         saved = adapter_folder.saved_modules(name) if base != name else []
         _check_four_bit(name, _empty_to_load(base, config, options), saved)
-        lm, missing = _load_four_bit(base, config, options, settings, saved, unpacks=merges)
+        lm, missing = _load_four_bit(base, config, options, settings, lambda empty: saved, unpacks=merges)
     else:
         lm, missing = _load_base(base, config, options)
     if merges:
@@ -251,7 +252,7 @@ def _load_four_bit(
     config: PreTrainedConfig,
     options: Mapping[str, Any],
     settings: FourBitSettings,
-    saved: Sequence[str],
+    saved: Callable[[PreTrainedModel], Sequence[str]],
     unpacks: bool = False,
 ) -> tuple[PreTrainedModel, set[str]]:
     """With its linear layers in 4 bits, but for the `saved` ones. If it `unpacks` them again, it is on the host."""
@@ -260,7 +261,8 @@ def _load_four_bit(
     options = {**options, "device_map": "cpu"} if unpacks else {**options}
     with four_bit_layers.streaming():
         if not (is_stored := bool(four_bit.as_stored(config))):
-            whole = four_bit.left_whole(_empty_to_load(name, config, options), saved)
+            empty = _empty_to_load(name, config, options)  # only here does ZeRO-3 leave it alone
+            whole = four_bit.left_whole(empty, saved(empty))
             options["quantization_config"] = BitsAndBytesConfig(**settings.four_bit, llm_int8_skip_modules=whole)
         lm, missing = _load_base(name, config, options)
     four_bit_layers.take_over(lm, is_stored)
