@@ -23,6 +23,7 @@ _FEATURE_TASKS = {"classes": "tabular-classification", "regression": "tabular-re
 _DATA = {"dialogue": "dialogues", "tokens": "plain text", "features": "rows of features"}
 _COUNTS = {
     "conversations": "conversations",
+    "pictures": "different pictures",
     "train_samples": "training examples",
     "val_samples": "validation examples",
     "dropped": "dropped from the data",
@@ -61,7 +62,9 @@ def _blocks(folder: Path, provenance: Provenance, place: Place | None) -> Iterat
     yield " ".join(_origin(provenance, is_adapter))
     yield _licence(base)
     yield "## Use"
-    yield f"```python\n{snippet(folder, provenance, place)}\n```"
+    yield f"```python\n{(code := snippet(folder, provenance, place))}\n```"
+    if provenance.is_of_pictures and "AutoProcessor" not in code:
+        yield "Its prompts have a style of their own. `shardtune generate` makes them for pictures too."
     if is_adapter and base and not base.name:
         yield "Have the base in the folder that `adapter_config.json` names, or give its place in the code above."
     if (folder / PROMPTING).is_file() and {*Prompting.read(folder / PROMPTING).withheld} - {"id", "name"}:
@@ -81,6 +84,7 @@ def _metadata(folder: Path, provenance: Provenance, title: str) -> ModelCardData
     base, training, is_adapter = provenance.base, provenance.training, bool(base_of(folder))
     is_language = not is_feature_model(folder)
     task = "text-generation" if is_language else _FEATURE_TASKS[read_model_config(folder).target.objective]
+    task = "image-text-to-text" if provenance.is_of_pictures else task
     stated: dict[str, Any] = (
         {key: each for key, each in base.licence.items() if key.startswith("license")} if base else {}
     )
@@ -120,7 +124,7 @@ def _origin(provenance: Provenance, is_adapter: bool) -> Iterator[str]:
     if training:
         data = f", from {' and '.join(map(_on_hub, training.datasets))}" if training.datasets else ""
         kind = "its own replies to prompts" if "num_generations" in training.settings else _DATA.get(training.task)
-        yield f"It was trained on {kind or 'data'}{data}."
+        yield f"It was trained on {kind or 'data'}{' with pictures' if provenance.is_of_pictures else ''}{data}."
         if teacher := training.teacher:
             terms = teacher.licence.get("license_name") or teacher.licence.get("license")
             name = _on_hub(teacher.name) if teacher.name else "a model from a local folder"
