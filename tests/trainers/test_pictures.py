@@ -26,20 +26,22 @@ assert_follows = partial(reference.assert_follows, tolerance=1e-4)
 """These models have large weights, so that a wrong picture shows. Rounding then moves the reference itself by 1e-5."""
 
 TOTAL = 4
-FIRST_EPOCH = [3, 4, 2, 0, 6, 5, 7, 1]
+FIRST_EPOCH = [[3], [4], [2], [0, 6], [5], [7], [1]]
 """The order of `pictures.chats` that gives these steps: two pictures under the same words, and three in one chat; one
-picture in four samples; a picture in one sample, so that a rank has none; and one sample without any."""
+picture in four samples; a picture in one sample, so that a rank has none; and one sample without any.
+Records that share a picture are shuffled as one."""
 
 
 def job(folder, stage, objective="sft", epochs=1, **more):
     """The flags, and the examples of each step."""
     made = pictures.pairs() if objective == "dpo" else pictures.chats()
-    places = [shuffled(range(len(made)), len(made), 42, epoch) for epoch in range(1, epochs + 1)]
-    records, steps = [made[FIRST_EPOCH[place]] for place in places[0]], []
+    places = [shuffled(range(len(FIRST_EPOCH)), len(FIRST_EPOCH), 42, epoch) for epoch in range(1, epochs + 1)]
+    groups, steps = [[made[index] for index in FIRST_EPOCH[place]] for place in places[0]], []
     for each in places:
-        samples = [sample for index in each.argsort() for sample in samples_of(records[index])]
+        samples = [sample for index in each.argsort() for record in groups[index] for sample in samples_of(record)]
         steps += [samples[start : start + TOTAL] for start in range(0, len(samples), TOTAL)]
-    flags = {"model": folder, "data": tiny.write_jsonl("data.jsonl", records), "val_ratio": 0, "max_length": 256}
+    data = tiny.write_jsonl("data.jsonl", [record for group in groups for record in group])
+    flags = {"model": folder, "data": data, "val_ratio": 0, "max_length": 256}
     flags |= {"total_batch_size": TOTAL, "max_epochs": epochs, "batch_size": 1, "deepspeed": small_buckets(stage)}
     flags |= {"objective": "dpo", "dpo_beta": BETA} if objective == "dpo" else {}
     return flags | OPTIMIZER | more, steps
