@@ -216,8 +216,9 @@ def _pictures_row(scale):
     total, size = scale.totals[0], scale.samples["pictures"]
     steps = EPOCHS_ON_PICTURES * -(-size // total)
     job = Job("trl", "pictures", size, total, scale.precision, scale.warm_steps, steps, family="idefics3")
-    sizes, plain = ((1,), {"compile": "false"}) if scale.name == "cpu" else ((8, 16), {})  # as for GRPO
-    ours = _shardtune(job, sizes, replace(scale, shardtune=plain))
+    ours = _shardtune(job, scale.dialogue_batch_sizes, scale)
+    if scale.name == "cpu":  # as for GRPO
+        ours = _shardtune(job, (1,), replace(scale, shardtune={"compile": "false"}))
     chats = replace(job, per_conversation=True)
     tuned = [replace(chats, label=label, settings=settings) for label, settings in scale.trl_pictures.items()]
     work = f"{EPOCHS_ON_PICTURES} epochs of {QUESTIONS} questions a picture, {min(total, size)} samples"

@@ -174,9 +174,9 @@ CPU = Scale(
     },
     qwen3_moe=_mixture(256, 96, 4, 1, 4096, experts=64, chosen=4),
     gpt2={"n_embd": 256, "n_layer": 4, "n_head": 4, "n_positions": 256, "vocab_size": 4096},
-    smolvlm={"tower_layers": 2, "text_layers": 5, "vocab_size": 8192, "tiles": 1},  # a sixth of each part
+    smolvlm={"tower_layers": 2, "text_layers": 5, "vocab_size": 8192, "tiles": 4},  # a sixth of each part
     samples={"expanded": 192, "history": 192, "agent": 36, "continuation": 64, "short": 192}
-    | {"dpo_last": 32, "dpo_turns": 128, "pictures": 128},
+    | {"dpo_last": 32, "dpo_turns": 128, "pictures": 8},
     totals=(64,),
     tokens_a_step=4096,
     warm_steps=1,
@@ -208,8 +208,7 @@ CPU = Scale(
         "2 replies, compiled": _replies(2, torch_compile=True),
         "2 replies, continuous batching": _replies(2, **_PAGED),
     },
-    trl_pictures={f"{rows} chats": _chats(rows) for rows in (4, 2, 8)}
-    | {"4 chats, compiled": _chats(4, torch_compile=True)},
+    trl_pictures={"1 chat": _chats(1), "2 chats": _chats(2), "1 chat, compiled": _chats(1, torch_compile=True)},
     targets={"expanded": 6, "history": 1.2, "agent": 7, "continuation": 1.3, "tokens": 1.1, "zero3": 0.95}
     | _AGAINST_PADDED
     | _OF_OTHER_WORK
