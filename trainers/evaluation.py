@@ -116,6 +116,8 @@ def _reference_plan(settings: EvalSettings, run: RunState | None, scored: Dialog
         start["model"] = named.name
     else:
         raise UserError("Rewards are relative to the model that training began with. Name it as --reference_model.")
+    if scored.pictures:
+        start["processor_kwargs"] = scored.pretrained.processor.options
     asked = ReferenceSettings.parse(settings.given() | start | {"special_tokens": scored.prompting.special_tokens})
     plan = make_plan(asked, ranks.world_size, smallest_device(ranks))
     if run and not run.began_with(plan.settings):

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +31,8 @@ _TRIAL_CUT = 6000
 _TRIAL_GRADIENTS = (1e-3, 1e-2, 1.0, 1e-4, 1e-2, 30.0, 1e-3, 1.0)
 """Their size in each step. It jumps, so that any clipping sets in."""
 
+_SPARED = WeakSet[nn.Module]()
+
 
 def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
     """A pattern matches whole parts of a name, so layers.1 is not layers.10. Tied weights are frozen together."""
@@ -45,6 +48,11 @@ def freeze(network: nn.Module, patterns: Sequence[str]) -> None:
             weights[name].requires_grad_(False)
     if patterns and not any(weight.requires_grad for weight in weights.values()):
         raise UserError(f"--freeze {' '.join(patterns)} leaves no weight to train.")
+
+
+def spare_from_decay(part: nn.Module) -> None:
+    """For weights that no gradient reaches, and that cannot be frozen. They then stay as they are."""
+    _SPARED.update(part.modules())
 
 
 def make_optimizer(network: nn.Module, settings: OptimizerSettings) -> Optimizer:
@@ -76,7 +84,7 @@ def _groups(network: nn.Module, weight_decay: float) -> tuple[list[dict[str, Any
         if weight.requires_grad:
             stand_in = nn.Parameter(torch.empty(full_shape(weight), dtype=torch.float32, device="meta"))
             owner = network.get_submodule(name.rpartition(".")[0])
-            is_exempt = stand_in.ndim < 2 or name.endswith("bias") or "Norm" in type(owner).__name__
+            is_exempt = stand_in.ndim < 2 or name.endswith("bias") or "Norm" in type(owner).__name__ or owner in _SPARED
             group = others if is_exempt else decayed
             group["params"].append(stand_in)
             group["param_names"].append(name)

@@ -286,9 +286,8 @@ def _source_of(settings: TrainSettings) -> Source:
         if length > settings.max_length:
             return _source_of(settings.with_values(max_length=length))
     if isinstance(source, DialogueSource) and source.pictures:
-        source.settings = settings.with_defaults(
-            train_projector=not source.pretrained.adapter, train_vision_tower=settings.from_scratch
-        )
+        if not source.pretrained.adapter:  # which goes on with the modules that it has
+            source.settings = settings.with_defaults(train_projector=True, train_vision_tower=settings.from_scratch)
     elif settings.trains and (flags := [name for name in _OF_PICTURES if getattr(settings, name)]):
         raise UserError(f"--{flags[0]} is for data with pictures, and this has none. Leave it out.")
     return source

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import secrets
 import shutil
 import time
 from contextlib import suppress
@@ -18,13 +19,14 @@ from shardtune.configs.errors import RunError, in_units
 from shardtune.data.io.progress import progress
 from shardtune.data.io.workers import map_ahead
 from shardtune.data.pictures.marks import id_of
-from shardtune.data.storage.atomic import replacing
+from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.cache import Entry, cached
 from shardtune.data.storage.checksums import Checksum
 from shardtune.data.storage.free_memory import usable_cores
 from shardtune.trainers.distributed.weights import gathered, vision_towers
 from shardtune.trainers.engine import Engine
 from shardtune.trainers.fast_paths import FastPaths
+from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.picture_inputs import Encoded, PictureInputs, Stretch
 from shardtune.trainers.lm.vision import Vision
 from shardtune.trainers.lm.vision_probe import tower_output
@@ -68,8 +70,11 @@ class TowerOutputs:
         [(tokens, shifts)] = encoded.stretches
         arrays = encoded.arrays | {"tokens": torch.tensor(tokens), "shifts": shifts}
         content = save({name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()})
-        with replacing(self._path(number)) as staged, staged.open("wb") as file:
-            file.writelines([Checksum(content).digest(), content])
+        draft = self.entry.folder / f".{secrets.token_hex(8)}.draft"  # the jobs of a sweep may write the same picture
+        with writing(self.entry.folder):
+            with draft.open("xb") as file:
+                file.writelines([Checksum(content).digest(), content])
+            draft.replace(self._path(number))
 
     def bytes_for(self, tokens: int) -> int:
         [example, *_] = self.made_up.values()
@@ -102,7 +107,10 @@ def store_tower_outputs(plan: Plan, engine: Engine, paths: FastPaths) -> FastPat
     own = missing[neighbours.index(ranks.rank) :: len(neighbours)]
     if rounds := ranks.highest(len(own)):
         started = time.perf_counter()
-        _run(engine, vision, store, own + [host.made_up[0]] * (rounds - len(own)))
+        try:
+            _run(engine, vision, store, own + [host.made_up[0]] * (rounds - len(own)))
+        except Mismatch as error:
+            raise RunError(f"For one of the pictures, {error}. Give --vision_cache false.") from error
         seconds, count = time.perf_counter() - started, counted(len(missing), "pictures")
         log.info("The vision tower took %.2f s for %s, and the cache %s.", seconds, count, in_units(needed))
     else:

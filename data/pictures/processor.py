@@ -54,6 +54,13 @@ class Processor:
         self._expansions: dict[tuple[int, int], str] = {}
         self._set(options)
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """All those of the image processor, by which another gets the same."""
+        images = self.own.image_processor
+        stated = json.loads(images.to_json_string())
+        return {name: stated[name] for name in stated.keys() & images.valid_kwargs.__annotations__.keys()}
+
     def process(self, images: Sequence["Image"]) -> Processed:
         """Several threads may call it."""
         text = "\nWhat is this?\n".join(["", *[self.placeholder] * len(images), ""])

@@ -45,6 +45,13 @@ def _qwen(template, **tower):
     return processor, {"vision_config": tower | _SHARP, **ids}
 
 
+def _windowed_qwen():
+    """Its tower takes patches window by window, and puts its projector's output back in order."""
+    processor, around = _qwen("qwen2_5_vl", window_size=16, fullatt_block_indexes=[1])
+    del around["vision_config"]["num_position_embeddings"]
+    return processor, around
+
+
 def _gemma4():
     import transformers
 
@@ -114,6 +121,11 @@ FAMILIES = {
     "qwen3_vl": (
         *_like("qwen3_vl", rope_parameters=_ALL_AXES),
         lambda: _qwen("qwen3_vl", deepstack_visual_indexes=[0]),
+    ),
+    "qwen2_5_vl": (
+        "qwen2_5_vl",
+        _like("qwen3_vl", rope_parameters=_ALL_AXES, num_attention_heads=2, num_key_value_heads=1)[1],
+        _windowed_qwen,
     ),
     "gemma4": (*_like("gemma4", use_bidirectional_attention="vision", sliding_window=24), _gemma4),
     "gemma3": (*_like("gemma3_vision", query_pre_attn_scalar=4), _gemma3),

@@ -12,6 +12,8 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file
+from transformers import AutoProcessor
 
 from shardtune.data.order import shuffled
 from tests.support import pictures, reference, tiny
@@ -58,6 +60,7 @@ def changed(folder, weights, part):
         ("qwen3_5", 2, 3, {"activation_checkpointing": True}),
         ("qwen3_vl", 2, 3, {"train_vision_tower": True, "activation_checkpointing": True}),
         ("qwen3_vl", 1, 1, {"packing": False, "batch_size": 4}),
+        ("qwen2_5_vl", 1, 1, {"batch_size": 4}),
         ("mistral3", 1, 1, {"vision_cache": False, "batch_size": 4}),
         ("gemma3", 2, 2, {"packing": False, "vision_cache": False, "batch_size": 2}),
         ("gemma3", 1, 2, {"objective": "dpo", "train_vision_tower": True}),
@@ -147,6 +150,23 @@ def test_lora_follows_plain_peft_and_its_adapter_holds_the_projector(
     exported = PeftModel.from_pretrained(load_published(folder), run.folder / "model")
     assert_follows(run, plain.curve(steps, flags.get("objective", "sft")), exported.state_dict())
     assert changed(folder, exported.merge_and_unload().state_dict(), PROJECTOR) == {True}
+
+
+def test_an_adapter_that_goes_on_with_text_keeps_its_projector_and_its_size_of_pictures(picture_models, shardtune):
+    small = {"processor_kwargs": '{"max_pixels": 300}'}
+    flags, _ = job(picture_models("qwen3_vl"), 2, "dpo", max_steps=1, max_length=100, **LORA, **small)
+    first = train(**flags).folder
+    assert "accuracy" in str(
+        Job(argv=["eval", "--model", str(first), "--data", "data.jsonl", "--objective", "dpo"]).finish().output
+    )
+    on_text = {"model": first / "model", "data": tiny.write_jsonl("text.jsonl", tiny.chats(4)), "max_steps": 2}
+    assert "Leave out --train_projector" in shardtune("plan", **on_text, train_projector=False).err
+    models = [first / "model", train(**on_text, **OPTIMIZER).folder / "model"]
+    before, after = (load_file(model / "adapter_model.safetensors") for model in models)
+    assert {name: torch.equal(before[name], after[name]) for name in before} == {
+        name: bool(PROJECTOR.search(name)) for name in before
+    }
+    assert [AutoProcessor.from_pretrained(model).image_processor.size["longest_edge"] for model in models] == [300, 300]
 
 
 @pytest.fixture

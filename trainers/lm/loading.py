@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -226,15 +226,26 @@ def _prepare(lm: PreTrainedModel, settings: TrainSettings, vocabulary: Vocabular
         lora.add_adapters(lm, lora.new_config(lm, settings, vocabulary.special_ids + vocabulary.untrained_ids), seed)
     if not settings.trains:
         return
-    for flag, parts in (("train_projector", projectors(lm).values()), ("train_vision_tower", vision_towers(lm))):
-        if getattr(settings, flag) and not any(each.requires_grad for each in nn.ModuleList(parts).parameters()):
-            where = "the adapter has nothing there" if settings.use_lora else f"{type(lm).__name__} has no such part"
-            raise UserError(f"--{flag}: {where}. Give --{flag} false.")
+    _check_vision_flags(lm, settings)
     if settings.freeze and settings.use_lora:
         raise UserError("--use_lora freezes the whole model. In place of --freeze, give --lora_target_modules.")
     freeze(lm, settings.freeze)
     if settings.freeze and vocabulary.new_ids and not all(table.weight.requires_grad for table in tables(lm).values()):
         raise UserError("--freeze takes in the embeddings or the head, so new --special_tokens could not be learnt.")
+
+
+def _check_vision_flags(lm: PreTrainedModel, settings: TrainSettings) -> None:
+    def is_trained(parts: Iterable[nn.Module]) -> bool:
+        return any(weight.requires_grad for part in parts for weight in part.parameters())
+
+    for flag, parts in (("train_projector", projectors(lm).values()), ("train_vision_tower", vision_towers(lm))):
+        if getattr(settings, flag) and not is_trained(parts):
+            where = "the adapter has nothing there" if settings.use_lora else f"{type(lm).__name__} has no such part"
+            raise UserError(f"--{flag}: {where}. Give --{flag} false.")
+    if settings.train_projector is False and is_trained(projectors(lm).values()):
+        raise UserError(
+            "An adapter is trained with all that it holds, and so its projector. Leave out --train_projector."
+        )
 
 
 def _load_base(name: str, config: PreTrainedConfig, options: Mapping[str, Any]) -> tuple[PreTrainedModel, set[str]]:

@@ -80,6 +80,10 @@ class PictureInputs:
             found["picture_positions"] = np.stack([as_text, *(as_text + shifts.T.reshape(-1, *ids.shape))])
         return batch | found
 
+    def of_text(self, batch: Batch) -> Batch:
+        """For a probe's arbitrary ids."""
+        return self.of(batch | {"ids": np.where(batch["ids"] == self.processor.token_id, 0, batch["ids"])})
+
     def image(self, number: int) -> "Image":
         from PIL import Image
 

@@ -4,20 +4,30 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
+from shardtune.configs.errors import UserError
 from shardtune.trainers.distributed.weights import projectors, vision_towers
+from shardtune.trainers.lm.checks import Mismatch
 from shardtune.trainers.lm.missing import refuse_missing_vision
 from shardtune.trainers.lm.picture_inputs import PictureInputs
 from shardtune.trainers.lm.trees.attention import BothWays
 
 PICTURE = "picture_"
 """The start of the name of each array that `PictureInputs` adds to a micro-batch."""
+
+
+class _Call(NamedTuple):
+    """Of a projector."""
+
+    name: str
+    given: dict[str, Tensor]
+    output: Tensor
 
 
 class Vision:
@@ -30,6 +40,10 @@ class Vision:
         """The projectors, in the order in which the model calls them."""
         self._output: tuple[Any, bool] | None = None
         """The class of the model's features, and whether they are split by picture."""
+        own = host.processed(host.made_up[:1]).inputs
+        self._token_types = [name for name in _arguments(lm.base_model.forward) & own.keys() if "token_type" in name]
+        if any((own[name] != self.is_picture(own["input_ids"])).any() for name in self._token_types):
+            raise UserError(f"{type(lm).__name__} cannot be given pictures here: its token types mark more than those.")
 
     @property
     def tower_weights(self) -> list[nn.Parameter]:
@@ -50,29 +64,15 @@ class Vision:
         inputs: dict[str, Any] = {"mm_encoder_outputs": {"image": output}}
         if "picture_positions" in arrays:
             inputs["position_ids"] = arrays["picture_positions"]
-        for name in (
-            () if on_trees else {"token_type_ids", "mm_token_type_ids"} & _arguments(self.lm.base_model.forward)
-        ):
-            inputs[name] = self.is_picture(ids).long()
-        return inputs
+        return inputs | {name: self.is_picture(ids).long() for name in self._token_types if not on_trees}
 
     def embedded(self, arrays: Mapping[str, Tensor]) -> list[Tensor]:
         """The features, with a row for each token of the pictures, from pixels or from the tower's stored output."""
         stored = _under("picture_stored.", arrays)
-        features = self._projected(stored) if stored else self.features(arrays)
-        return [torch.cat([each.flatten(0, -2) for each in tree_leaves(parts)]) for parts in features]
+        return self._projected(stored) if stored else [*map(_rows, self._features(arrays))]
 
     def is_picture(self, ids: Tensor) -> Tensor:
         return ids == self.host.processor.token_id
-
-    def features(self, arrays: Mapping[str, Tensor]) -> list[Any]:
-        """From pixels. Those for the embeddings come last, after any that are added to the states of later layers."""
-        own, pixels = cast(Any, self.lm.base_model).get_image_features, _under("picture_pixels.", arrays)
-        output = own(
-            **self.as_taken({name: pixels[name] for name in pixels.keys() & _arguments(own)}), return_dict=True
-        )
-        self._output = type(output), not isinstance(output.pooler_output, Tensor)
-        return [*(output.get("deepstack_features") or ()), output.pooler_output]
 
     def as_taken(self, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {name: each.to(self.lm.dtype) if each.is_floating_point() else each for name, each in arrays.items()}
@@ -80,9 +80,15 @@ class Vision:
     def tower_output(self, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """What the projectors are given for these pixels. A tower may hold its projectors, so that is what is kept."""
         with self._noting_calls() as calls:
-            self.features(arrays)
-        self._called = [name for name, _ in calls]
-        return {f"picture_stored.{name}/{key}": each.cpu() for name, given in calls for key, each in given.items()}
+            features = self.embedded(arrays)
+        self._called, made = [call.name for call in calls], [call.output for call in calls]
+        if [each.shape for each in made] == [each.shape for each in features]:
+            order = _order_of(features[-1], made[-1])
+            if all(torch.equal(ours[order], own) for ours, own in zip(made, features, strict=True)):
+                kept = {f"{call.name}/{key}": each for call in calls for key, each in call.given.items()}
+                kept["moves"] = order - torch.arange(len(order), device=order.device)  # so that pictures can be joined
+                return {f"picture_stored.{name}": each.cpu() for name, each in kept.items()}
+        raise Mismatch("the model's features are not just its projector's output")
 
     def both_ways(self, is_picture: Tensor) -> dict[str, BothWays]:
         """For the tree of a micro-batch, in which these nodes stand for pictures."""
@@ -92,23 +98,45 @@ class Vision:
         begin = nodes.masked_fill(is_picture & is_picture.roll(1), 0).cummax(0).values
         return {"both_ways": BothWays(begin, self.windowed, self.full)}
 
-    def _projected(self, stored: Mapping[str, Tensor]) -> list[Tensor]:
-        def call(name: str) -> Any:
-            given = _under(f"{name}/", stored)
-            return self.projectors[name](*[given.pop(key) for key in sorted(given) if key.isdigit()], **given)
+    def _features(self, arrays: Mapping[str, Tensor]) -> list[Any]:
+        """From pixels. Those for the embeddings come last, after any that are added to the states of later layers."""
+        own, pixels = cast(Any, self.lm.base_model).get_image_features, _under("picture_pixels.", arrays)
+        taken = self.as_taken({name: pixels[name] for name in pixels.keys() & _arguments(own)})
+        output = own(**taken, return_dict=True)
+        self._output = type(output), not isinstance(output.pooler_output, Tensor)
+        return [*(output.get("deepstack_features") or ()), output.pooler_output]
 
-        return [*map(call, self._called)]
+    def _projected(self, stored: Mapping[str, Tensor]) -> list[Tensor]:
+        def call(name: str) -> Tensor:
+            given = _under(f"{name}/", stored)
+            return _rows(self.projectors[name](*[given.pop(key) for key in sorted(given) if key.isdigit()], **given))
+
+        order = stored["moves"] + torch.arange(len(stored["moves"]), device=stored["moves"].device)
+        return [call(name)[order] for name in self._called]
 
     @contextmanager
-    def _noting_calls(self) -> Iterator[list[tuple[str, dict[str, Tensor]]]]:
-        def note(name: str, projector: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-            calls.append((name, {str(place): each for place, each in enumerate(arguments)} | keywords))
+    def _noting_calls(self) -> Iterator[list[_Call]]:
+        def note(name: str, projector: nn.Module, arguments: Any, keywords: dict[str, Tensor], output: Tensor) -> None:
+            calls.append(_Call(name, {str(at): each for at, each in enumerate(arguments)} | keywords, _rows(output)))
 
-        calls: list[tuple[str, dict[str, Tensor]]] = []
+        calls: list[_Call] = []
         with ExitStack() as hooks:
             for name, projector in self.projectors.items():
-                hooks.enter_context(projector.register_forward_pre_hook(partial(note, name), with_kwargs=True))
+                hooks.enter_context(projector.register_forward_hook(partial(note, name), with_kwargs=True))
             yield calls
+
+
+def _rows(features: Any) -> Tensor:
+    return torch.cat([each.flatten(0, -2) for each in tree_leaves(features)])
+
+
+def _order_of(rows: Tensor, among: Tensor) -> Tensor:
+    """Where each of `rows` stands. A tower that attends in windows, as Qwen2.5-VL's, puts them back in order last."""
+    if torch.equal(rows, among):
+        return torch.arange(len(rows), device=rows.device)
+    ranks, ranks_among = torch.cat([rows, among]).float().unique(dim=0, return_inverse=True)[1].chunk(2)
+    order: Tensor = ranks_among.argsort(stable=True)[ranks.argsort(stable=True).argsort()]
+    return order
 
 
 def _under(start: str, arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ class VisionProbe:
             self.expected = self._at_text(model.lm.base_model(**inputs, use_cache=False).last_hidden_state)
 
         with ExitStack() as hooks:
-            kinds = getattr(model.text_config, "layer_types", None) or ()
+            kinds = getattr(model.text_config, "layer_types", None) or repeat(None)
             for layer, kind in zip(decoder_layers(model.lm), kinds, strict=False):
                 hook = partial(read_mask, kind == "sliding_attention")
                 hooks.enter_context(layer.register_forward_pre_hook(hook, with_kwargs=True))

@@ -15,8 +15,11 @@ from transformers import PreTrainedModel
 from shardtune.configs.plugins import names_code
 from shardtune.configs.train import TrainSettings
 from shardtune.data.examples import Batch
+from shardtune.data.hub.models import model_file
+from shardtune.data.pictures.processor import FILES
 from shardtune.trainers.distributed.ranks import Ranks
 from shardtune.trainers.distributed.sequence_group import SequenceGroup
+from shardtune.trainers.distributed.weights import towers
 from shardtune.trainers.estimate.memory import Footprint
 from shardtune.trainers.fast_paths import FastPaths
 from shardtune.trainers.lm import adapter_folder, export, lora
@@ -39,6 +42,7 @@ from shardtune.trainers.models.base import ModelSpec
 from shardtune.trainers.objectives import objective_of
 from shardtune.trainers.objectives.base import sft
 from shardtune.trainers.objectives.plugin import check_objective, made_up_sums
+from shardtune.trainers.optim import spare_from_decay
 from shardtune.trainers.sources.base import Source
 from shardtune.trainers.sources.text import TextSource
 
@@ -117,9 +121,14 @@ class LanguageModelSpec(ModelSpec):
             lm, self.objective, router_loss=settings.router_aux_loss_coef, per_choice=per_choice, group=group
         )
         model.vision = Vision(lm, self.picture_inputs) if self.picture_inputs else None
+        for idle in () if model.vision else towers(lm):  # an adapter may hold a projector, which text does not reach
+            spare_from_decay(idle)
         if torch.distributed.get_rank() == 0 and not settings.from_scratch and settings.trains:
             is_own = not (settings.tokenizer or settings.special_tokens or self.adapter)
             model.source = SourceFiles.open(self.base, with_tokenizer=is_own, with_tensors=not settings.use_lora)
+            if self.adapter:  # it may have been trained on pictures of another size than its base takes
+                own = {name: model_file(self.adapter, name) for name in FILES}
+                model.source.side_files.update({name: file.read_bytes() for name, file in own.items() if file})
         return model
 
     def network(self, model: LanguageModel) -> PreTrainedModel:
@@ -147,7 +156,8 @@ class LanguageModelSpec(ModelSpec):
         if of_pictures:
             is_wanted = settings.vision_cache and settings.trains
             paths = of_pictures.choose(paths, None if is_wanted else "--vision_cache is false")
-        return self._compiled(model, self.source.probe_batches(batch_size, bool(paths.trees), ranks), paths, ranks)
+        batches = self.source.probe_batches(batch_size, bool(paths.trees), ranks)
+        return self._compiled(model, map(model.vision.host.of_text, batches) if model.vision else batches, paths, ranks)
 
     def _compiled(self, model: LanguageModel, batches: Iterable[Batch], paths: FastPaths, ranks: Ranks) -> FastPaths:
         settings = self.settings
