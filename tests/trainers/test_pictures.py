@@ -156,9 +156,8 @@ def test_an_adapter_that_goes_on_with_text_keeps_its_projector_and_its_size_of_p
     small = {"processor_kwargs": '{"max_pixels": 300}'}
     flags, _ = job(picture_models("qwen3_vl"), 2, "dpo", max_steps=1, max_length=100, **LORA, **small)
     first = train(**flags).folder
-    assert "accuracy" in str(
-        Job(argv=["eval", "--model", str(first), "--data", "data.jsonl", "--objective", "dpo"]).finish().output
-    )
+    scored = Job(argv=["eval", "--model", str(first), "--data", "data.jsonl", "--objective", "dpo"]).finish()
+    assert scored.statuses == [0], scored.output
     on_text = {"model": first / "model", "data": tiny.write_jsonl("text.jsonl", tiny.chats(4)), "max_steps": 2}
     assert "Leave out --train_projector" in shardtune("plan", **on_text, train_projector=False).err
     models = [first / "model", train(**on_text, **OPTIMIZER).folder / "model"]
