@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from shardtune.data.order import shuffled
-from tests.support import pictures, reference, tiny
+from tests.support import cuda_path, pictures, reference, tiny
 from tests.support.families import load_published
 from tests.support.jobs import Job, train
 from tests.support.picture_reference import BETA, PROJECTOR, TOWER, Plain, samples_of
@@ -79,6 +79,13 @@ def test_any_layout_follows_plain_transformers(picture_models, family, ranks, st
     assert_follows(run, Plain(folder, trains_tower).curve(steps, flags.get("objective", "sft")))
     assert changed(folder, run.weights(), PROJECTOR) == {True}
     assert any(changed(folder, run.weights(), TOWER)) == trains_tower
+
+
+def test_positions_in_three_dimensions_fit_the_compiled_layers_of_a_gpu(picture_models):
+    flags, steps = job(folder := picture_models("qwen3_vl"), 2, compile=True)
+    run = train(1, cuda_path.with_flex, **flags)
+    assert [run.paths[name] for name in ("kernel", "compiled", "uncompiled_calls")] == ["flex", True, 0]
+    assert_follows(run, Plain(folder).curve(steps))
 
 
 def digests(pixels):
