@@ -25,7 +25,8 @@ class Plain:
         self.model = load_published(folder, attn_implementation="eager", dtype=torch.float32)
         self.untrained = None
         for name, weight in self.model.named_parameters():
-            weight.requires_grad_(train_tower or not TOWER.search(name))
+            if TOWER.search(name) and not train_tower:
+                weight.requires_grad_(False)
         if lora:
             torch.manual_seed(42)
             self.model = get_peft_model(self.model, LoraConfig(r=2, lora_alpha=8, **lora))
