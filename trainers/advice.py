@@ -22,6 +22,7 @@ from shardtune.trainers.lm.refusals import check_trainable
 from shardtune.trainers.lm.sizes import footprint_of
 from shardtune.trainers.scaling import divisors, obstacles_in_model, obstacles_in_settings
 from shardtune.trainers.sources.base import Line
+from shardtune.trainers.sources.dialogue import obstacles_to_pictures
 
 _WORTH_A_MENTION = 1.25
 """How many times as fast a layout that is not the simplest must be."""
@@ -188,6 +189,8 @@ class _Ways:
             return False
         if self.lm is None:
             return True
+        if way.model.vision.load and any(obstacles_to_pictures(way.settings)):
+            return False
         try:
             check_trainable(self.lm, way.settings)
         except UserError:

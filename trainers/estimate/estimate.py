@@ -219,6 +219,7 @@ def explaining_memory(settings: TrainSettings) -> Iterator[None]:
     except Exception as error:
         if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__cause__)):
             raise
+        may_share = settings.task != "features" and not settings.train_projector  # pictures rule it out
         helps = {
             f"a --batch_size below {settings.batch_size}": settings.batch_size > 1,
             "--activation_checkpointing": not settings.activation_checkpointing,
@@ -226,7 +227,7 @@ def explaining_memory(settings: TrainSettings) -> Iterator[None]:
             "--deepspeed zero3": not settings.deepspeed.startswith("zero3"),
             "--deepspeed zero3_offload": settings.deepspeed != "zero3_offload",
             "--load_mode disk": settings.load_mode in ("auto", "gpu"),
-            "a higher --sequence_parallel": settings.task != "features" and settings.batch_size == 1,
+            "a higher --sequence_parallel": may_share and settings.batch_size == 1,
             "more GPUs": True,
         }
         lighter = "--load_in_4bit" if settings.use_lora else "--use_lora"
