@@ -46,5 +46,5 @@ lint: .venv/installed-dev
 
 .venv-cuda/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet "torch==2.14.*" hypothesis pytest --editable .
+	.venv-cuda/bin/pip install --quiet "torch==2.14.*" bitsandbytes hypothesis pytest --editable .
 	touch $@
