@@ -74,7 +74,8 @@ def prepare_dialogues(
     sources, pictures = _sources(settings), None
     entry, prompting = _entry(settings, sources, template, lists_pictures=bool(for_pictures))
     if for_pictures and entry.facts.get("is_listing"):
-        state = state_of_files(entry.folder, list(chain(*sources.train, *sources.val)), settings)
+        files = list(chain(*sources.train, *sources.val))
+        state = state_of_files(entry.folder, files, settings, may_lack=settings.skip_bad_records)
         entry, prompting = _entry(settings, sources, template := for_pictures(), picture_files=state)
         if fingerprint := entry.facts["pictures"]:
             pictures = template.encoder.pictures = Pictures(entry.folder, settings.max_image_pixels, fingerprint)
@@ -149,6 +150,11 @@ def _entry(
             corpus = DialogueCorpus(settings, sources, val_sources, folder, files, purpose, stripped, writer)
             if listing and listing.listing:
                 return {"is_listing": True}
+            if picture_files and not corpus.pictures:
+                raise UserError(
+                    "No picture of the data can be read, so --skip_bad_records would train on none. "
+                    f"{corpus.counts.first_fault}"
+                )
             if template and corpus.pictures:
                 template.encoder.pictures = corpus.pictures
             builder = Builder(corpus, renderer)

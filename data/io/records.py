@@ -63,9 +63,13 @@ def as_plain(value: Any) -> Any:
         return BASE64 + base64.b64encode(value).decode()
     if hasattr(value, "getexif"):  # a picture of Pillow's
         kind = {"format": "PNG", "compress_level": 1} if value.mode in _MODES_OF_PNG else {"format": "TIFF"}
-        value.load()
-        upright = {"exif": exif} if (exif := value.getexif()).get(_ORIENTATION, 1) != 1 else {}
-        value.save(file := io.BytesIO(), **kind, **upright)
+        try:
+            value.load()
+            upright = {"exif": exif} if (exif := value.getexif()).get(_ORIENTATION, 1) != 1 else {}
+            value.save(file := io.BytesIO(), **kind, **upright)
+        except Exception as error:  # each decoder raises its own kinds
+            name = getattr(value, "filename", "") or f"of mode {value.mode}"
+            raise ValueError(f"the picture {name} cannot be read ({str(error) or 'its file is closed'})") from error
         return {"bytes": file.getvalue(), "path": None}
     if hasattr(value, "tolist"):  # numpy's and torch's
         return value.tolist()

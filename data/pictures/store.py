@@ -30,6 +30,7 @@ Source = str | bytes
 _ROW = np.dtype([("digest", "V16"), ("size", "<i8"), ("start", "<i8"), ("name", "<i4"), ("is_file", "?")])
 """At `start` in the file of bytes lie so many bytes of its name, and then, unless that is its path, its own."""
 _TABLE, _BYTES, _LISTING = "pictures.table", "pictures.bytes", "pictures.listing"
+_MISSING = b"\0"
 _LINES_AT_ONCE, _THREADS = 32, 8
 """For files that are on the hub, or on a slow file system."""
 
@@ -142,8 +143,11 @@ class PictureListing:
         return None
 
 
-def state_of_files(folder: Path, data_files: Sequence[Path], settings: PictureSettings) -> str:
-    """A digest of the files that are listed in `folder`, which changes when one is moved, written, made or removed."""
+def state_of_files(folder: Path, data_files: Sequence[Path], settings: PictureSettings, may_lack: bool) -> str:
+    """A digest of the files that are listed in `folder`, which changes when one is moved, written, made or removed.
+
+    Unless the data `may_lack` some, it ends at the first that is missing, so the hub is not asked for all in vain.
+    """
     places, state = Places(settings.image_dir), hashlib.sha256()
 
     @lru_cache(maxsize=1 << 14)
@@ -152,13 +156,15 @@ def state_of_files(folder: Path, data_files: Sequence[Path], settings: PictureSe
         try:
             found = (path := places.path(data_files[number], written)).stat()
         except (OSError, BadPictureError):
-            return b"none"
+            return _MISSING
         return repr((str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode()
 
     with (folder / _LISTING).open() as lines:
         at_once = iter(lambda: list(islice(lines, _LINES_AT_ONCE)), [])
         for states in map_ahead(lambda some: b"".join(map(state_of, some)), at_once, threads=_THREADS):
             state.update(states)
+            if _MISSING in states and not may_lack:
+                break
     return state.hexdigest()
 
 

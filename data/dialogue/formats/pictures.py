@@ -19,13 +19,18 @@ from shardtune.data.pictures.store import Picture, Source
 PARTS = ("image", "image_url", "input_image")
 _HOLDERS = ("bytes", "base64", "data", "image", "image_url", "source", "url", "path", "value", "file_id")
 """The fields of a part, or of an object inside it, that may hold its picture. Bytes come before their former path."""
+_ORIGINS: dict[str | None, set[str]] = {"image": {"image_path", "image_url"}, "images": {"image_paths", "image_urls"}}
+"""Beside a field of pictures, these only say where they came from."""
 _TAG = "<image>"
 _OPEN, _CLOSE = "\ud803", "\ud804"
 _SLOT = re.compile(f"{_OPEN}(\\d*):([^{_CLOSE}]*){_CLOSE}")
 """Until its record is read whole, a picture stands in the text as its path or data URL. An empty slot is filled from
 the record's field, and may say with which of its pictures."""
 _EMPTY_SLOT = f"{_OPEN}:{_CLOSE}"
-_LIKE_A_TAG = re.compile(rf"\A\s*{_TAG}[\n\w]|[\n.?!]{_TAG}\s*\Z")
+_TAGS = "<(image|video|audio|speech)>"
+_LIKE_A_TAG = re.compile(rf"\A\s*{_TAGS}(?:[\n\w]| [A-Z]|<(?:image|video|audio)>)|[\n.?!\u3002\uff1f]{_TAGS}\s*\Z")
+_NAMING_TAG = re.compile(rf"(?i)<img>[^<>\n]{{1,999}}({'|'.join(map(re.escape, PICTURE_SUFFIXES))})</img>")
+"""That of the first Qwen-VL, which ms-swift still reads."""
 _NO_PICTURE = re.compile(r"\s*(-?[\d.]+|true|false|none|null|nan|\[\s*\]|)\s*", re.I)
 _BARE_BASE64 = re.compile(r"(/9j/|iVBORw0KGgo|R0lGOD|UklGR)[^.]{32,}")
 """That of a JPEG, PNG, GIF or WebP file."""
@@ -36,6 +41,10 @@ def slot_of(part: Fields) -> str:
     if source := _held(part):
         return _slot(source)
     return f"{_OPEN}{index}:{_CLOSE}" if re.fullmatch("[0-9]{1,6}", index := part.label("index")) else _EMPTY_SLOT
+
+
+def has_own_picture(text: str) -> bool:
+    return any(source for _, source in _SLOT.findall(text))
 
 
 def with_own_slots(text: str, message: Fields) -> str:
@@ -58,6 +67,7 @@ def picture_field(record: Fields) -> str | None:
 def with_pictures(item: Item, record: Fields, name: str | None, find: Callable[[Source], Picture] | None) -> Item:
     """Each mark has its picture's place in `item.pictures`. There is no `find` for a model that takes none."""
     listed = _listed(record, name) if name and (find or "*" not in record.renames.ignored) else []
+    record.read.update(_ORIGINS.get(name, ()) if listed else ())
     turns = (*item.context, item.reply, *item.tail, item.rival or item.reply)
     has_slots = _OPEN in item.person.task or any(_OPEN in turn.text or _OPEN in turn.reasoning for turn in turns)
     if find and "*" not in record.renames.ignored:
@@ -133,28 +143,39 @@ def _check_none_is_missed(item: Item, record: Fields, has_some: bool) -> None:
     is_declined = not record.renames.ignored.isdisjoint(IMAGES) or record.renames.get(IMAGES[0]) == NO_FIELD
     if is_declined and not has_some:
         return
+    by_name = not (has_some or _field(record))
     for name in sorted(record.values.keys() - record.read - {*IMAGES, *record.renamed.values()}):
         if name in (record.renames.for_rewards or ()):
             continue
-        if _is_a_picture(record.values[name], by_name=not has_some) and IMAGES[0] not in record.renamed:
+        if _is_a_picture(record.values[name], by_name) and IMAGES[0] not in record.renamed:
             ways = f"--columns {IMAGES[0]}={name} or --reader reads it, and --ignore_fields {name} leaves it out"
             raise record.fault(name, f"is not read, but holds a picture. {ways}")
-    texts = (turn.text for turn in item.context if _TAG in turn.text and turn.may_show and not has_some)
-    if any(_LIKE_A_TAG.search(text) and "</image>" not in text for text in texts):
-        raise BadFieldError(
-            f"a turn begins or ends with {_TAG}, but the record has no picture. --columns {IMAGES[0]}=YOUR_FIELD names "
-            f"the field that holds it, and --ignore_fields {IMAGES[0]} takes {_TAG} for text."
-        )
+    for text in (turn.text for turn in item.context if turn.may_show and "<" in turn.text and not has_some):
+        if found := _NAMING_TAG.search(text):
+            raise BadFieldError(
+                f"a turn names a picture as {shown(found[0])}, which is not read. Write {_TAG} there and list it in "
+                f'"{IMAGES[0]}", as --reader can. --ignore_fields {IMAGES[0]} takes it for text.'
+            )
+        kind = (found := _LIKE_A_TAG.search(text)) and (found[1] or found[2])
+        if kind and f"</{kind}>" not in text and record.renames.ignored.isdisjoint((kind, f"{kind}s")):
+            cause = f"the record has no picture. --columns {IMAGES[0]}=YOUR_FIELD names the field that holds it"
+            raise BadFieldError(
+                f"a turn begins or ends with <{kind}>, but "
+                f"{cause if kind == 'image' else 'only text and pictures are trained on'}, "
+                f"and --ignore_fields {kind} takes <{kind}> for text."
+            )
 
 
 def _is_a_picture(value: Any, by_name: bool) -> bool:
-    """Beside a record's pictures, a file's name may only say where they came from."""
+    """Beside a record's field of pictures, a file's name may only say where they came from."""
     if isinstance(value, list):
         return bool(value) and _is_a_picture(value[0], by_name)
-    if isinstance(value, dict):
-        return bool(value.get("bytes")) if "path" in value or len(value) == 1 else False
-    is_name = isinstance(value, str) and by_name and value[-5:].lower().endswith(PICTURE_SUFFIXES)
-    return (is_name and not re.search(r"\s|://", value)) or (isinstance(value, str) and value.startswith("data:image/"))
+    if isinstance(value, dict) and ("path" in value or len(value) == 1):
+        return bool(value.get("bytes")) or ("bytes" in value and _is_a_picture(value.get("path"), by_name))
+    if not isinstance(text := as_plain(value[:64]) if isinstance(value, bytes) else value, str):
+        return False
+    is_name = by_name and text[-5:].lower().endswith(PICTURE_SUFFIXES) and not re.search(r"\s|://", text)
+    return is_name or text.startswith("data:image/") or bool(_BARE_BASE64.fullmatch(text[:99].removeprefix(BASE64)))
 
 
 def _field(fields: Fields) -> str | None:

@@ -5,9 +5,10 @@ from functools import lru_cache
 from os.path import commonprefix
 
 from shardtune.data.dialogue.formats.calls import holds_calls
-from shardtune.data.dialogue.formats.fields import NO_FIELD, Fields, shown
+from shardtune.data.dialogue.formats.fields import NO_FIELD, BadFieldError, Fields, shown
 from shardtune.data.dialogue.formats.logs import holds_messages, is_chat, read_log, read_transcript
 from shardtune.data.dialogue.formats.messages import item_of_turns, read_conversation, read_turn, read_turns
+from shardtune.data.dialogue.formats.pictures import has_own_picture
 from shardtune.data.dialogue.formats.reply_trees import rank_of
 from shardtune.data.dialogue.formats.speakers import Speaker, stated_role
 from shardtune.data.dialogue.formats.spellings import ANSWER, CHOSEN, MESSAGES, QUESTION, REJECTED
@@ -90,7 +91,9 @@ def read_preference(record: Fields, target_speaker: str, as_pairs: bool) -> list
 
     def item(prompt: list[Fields], side: Side) -> Item:
         holder, messages = side
-        whole = read_conversation(holder, _joined(prompt, messages), target_speaker)
+        whole = read_conversation(holder, joined := _joined(prompt, messages), target_speaker)
+        if len(joined) < len(prompt) + len(messages) and _shows(prompt) and not _shows(joined):
+            raise BadFieldError("its prompt has a picture, which its sides leave out where they repeat the question.")
         return whole if as_pairs or not all(map(stated_role, messages)) else _after_prompt(whole, messages)
 
     def pair(prompt: list[Fields], better: Side, worse: Side) -> "Item | Dropped":
@@ -218,6 +221,10 @@ def _parted(record: Fields, *names: str) -> tuple[list[Fields], Side, Side]:
         raise record.missing("prompt")
     better, worse = ((record, [_said("assistant", text[len(prompt) :].lstrip())]) for text in texts)
     return [_said("user", prompt)], better, worse
+
+
+def _shows(messages: list[Fields]) -> bool:
+    return any(has_own_picture(words) for _, words, _ in map(_whole, messages))
 
 
 def _is_reply(message: Fields) -> bool:

@@ -3,7 +3,7 @@
 MESSAGES = ("messages", "conversations", "conversation")
 LOG = (
     *("turns", "dialog", "dialogue", "utterances", "chat", "transcript", "best_generated_conversation"),
-    *("log", "content", "data", "text"),
+    *("log", "content", "data", "text", "texts"),
 )
 """These hold a conversation only where their value looks like one."""
 

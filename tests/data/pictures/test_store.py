@@ -79,6 +79,19 @@ def test_a_broken_or_missing_picture_is_a_fault_of_its_record_until_it_is_mended
     assert opened(path, skip_bad_records=True).counts.dropped == {"bad_record": 1}
 
 
+def test_skipping_bad_records_does_not_skip_every_picture(opened):
+    with pytest.raises(UserError, match=r"No picture of the data can be read.*a\.png does not exist. --image_dir"):
+        opened(as_lines([asked("a.png"), asked(None)]), skip_bad_records=True)
+
+
+def test_the_search_for_files_ends_soon_after_one_is_missing(opened, monkeypatch):
+    sought, path = [], store.Places.path
+    monkeypatch.setattr(store.Places, "path", lambda *given: sought.append(given) or path(*given))
+    with pytest.raises(UserError, match=r"record 1 .*0\.png does not exist"):
+        opened(as_lines([asked(f"{number}.png") for number in range(3000)]))
+    assert len(sought) < 1500
+
+
 def test_bytes_are_kept_once(opened):
     source = opened(as_parquet([asked({"bytes": (content := png(9)), "path": None})] * 20))
     assert (source.cache_entry.folder / "pictures.bytes").read_bytes().count(content) == 1
@@ -171,3 +184,7 @@ def test_a_program_gives_pictures_as_objects_or_by_paths_from_its_own_folder():
     given = [records, table, "saved", by_path, datasets.DatasetDict(train=by_path)]
     found = [widths(with_records_as_files({"data": data})["data"]) for data in given]
     assert found == [["<1>", "<2>"], ["<1>"], ["<1>"], ["<2>"], ["<2>"]]
+    with Image.open("2.png") as closed:
+        pass
+    with pytest.raises(UserError, match=r"the picture .*2\.png cannot be read"):
+        with_records_as_files({"data": [asked(closed)]})

@@ -57,6 +57,12 @@ LAYOUTS = {
         {"prompt": [said("user", None, "q")], "chosen": "a", "rejected": "b", "images": ["4.png"]},
         "u:<4>q|a:a",
     ),
+    "cauldron": ({"images": TWO, "texts": [{"user": "q", "assistant": "a", "source": "AI2D"}]}, "u:<1><2>q|a:a"),
+    "rlaif-v": (
+        {"image": "2.png", "question": "q", "chosen": "a", "rejected": "b", "image_path": "coco/9.jpg"},
+        "u:<2>q|a:a",
+    ),
+    "named, with none": (asking("q", id="9.png", image=None), "u:q|a:a"),
     "item": ({"context": [{"source": "Ann", "content": "q"}], "continuation": "a", "image": "1.png"}, "u:<1>q|a:a"),
     "ollama": (messages({"role": "user", "content": "q", "images": TWO}, "gpt: a"), "u:<1><2>q|a:a"),
     "tool": (
@@ -120,6 +126,13 @@ def test_columns_and_a_reader_say_where_the_pictures_are():
     assert Seen(path, reader="mine.py:read").dialogues == ["u:<2><7>q|a:a"]
 
 
+def test_a_picture_in_a_field_of_another_name_is_not_passed_over():
+    for held in (Path("1.png").read_bytes(), in_base64("1.png"), {"bytes": None, "path": "1.png"}):
+        with pytest.raises(UserError, match='"jpg" is not read, but holds a picture'):
+            Seen(as_parquet([asking("q", jpg=held)]))
+    assert Seen(as_parquet([asking("q", digest=bytes(64))])).dialogues == ["u:q|a:a"]
+
+
 def test_paths_start_at_their_own_file_or_at_image_dir():
     for folder, width in (("set/a", 5), ("set/b", 6), ("other", 7)):
         Path(folder, "test").mkdir(parents=True)
@@ -167,6 +180,13 @@ BAD = {
     "beside token ids": {"input_ids": [1, 2], "labels": [1, 2], "image": "1.png"},
     "no turn of a user": {"context": [], "continuation": "a", "image": "1.png"},
     "ends with <image>, but the record has no picture": sharegpt("<image>\nq", "a", image=None),
+    "begins or ends with <image>": sharegpt("<image> Which bird?", "a"),
+    "ends with <video>, but only text and pictures": sharegpt("<video>\nq", "a", clip="a.mp4"),
+    "names a picture as .<img>1.png": sharegpt("Picture 1: <img>1.png</img>\nq", "a"),
+    "which its sides leave out": {
+        "prompt": asking(SLOT | {"path": "1.png"}, "q")["messages"][:1],
+        **dict.fromkeys(("chosen", "rejected"), asking("q")["messages"]),
+    },
     '"file_name" is not read, but holds a picture': asking("q", file_name="1.png"),
     '"videos" is not read, but holds video or audio': sharegpt("<image><video>", "a", image="1.png", videos=["a.mp4"]),
     '"audio" is not read, but holds video or audio': sharegpt("<audio>", "a", audio="a.wav"),
