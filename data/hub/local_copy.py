@@ -19,7 +19,7 @@ from shardtune.data.hub.data_set import Content, DataSet, chosen_split, names_in
 from shardtune.data.hub.origins import note_origin
 from shardtune.data.io.files import expand, is_picture, without
 from shardtune.data.io.progress import progress
-from shardtune.data.io.records import DIALOGUE_FIELDS, as_plain, read_records
+from shardtune.data.io.records import DIALOGUE_FIELDS, PICTURE_FIELDS, as_plain, read_records
 from shardtune.data.storage.cache import Entry, cached, content_digest
 
 _ROWS = "rows.jsonl"
@@ -36,13 +36,17 @@ class Use(NamedTuple):
     ignored: tuple[str, ...] = ()
     is_dialogue: bool | None = None
     """None where its columns decide: one with a `text` and no sign of a dialogue is raw text."""
+    asked_for: tuple[str, ...] | None = ()
+    """The fields that --columns names. None under --reader, which may read any."""
 
     @classmethod
     def of(cls, settings: DataSettings) -> Self:
         given = settings.model_dump(include={"task", "text_field", "columns", "reader", "ignore_fields"})
         is_dialogue = given.get("task") == "dialogue" or bool(given.get("columns") or given.get("reader"))
         is_text = given.get("task") in ("tokens", "features") or bool(given.get("text_field"))
-        return cls(tuple(given.get("ignore_fields", ())), False if is_text else is_dialogue or None)
+        named = tuple(name.lower() for pair in given.get("columns", ()) for name in pair.split("="))
+        asked_for = None if given.get("reader") else named
+        return cls(tuple(given.get("ignore_fields", ())), False if is_text else is_dialogue or None, asked_for)
 
     def pictures(self, data: HubData, columns: Mapping[str, Content]) -> list[str]:
         """The columns of pictures that are copied. Raw text is never shown any."""
@@ -56,6 +60,8 @@ class Use(NamedTuple):
                 f'The column "{name}" of {data.name} holds video or audio. Only text and pictures are trained on, and '
                 f"--ignore_fields {name} leaves it out."
             )
+        if "*" in ignored and self.asked_for is not None:
+            read = {name: read[name] for name in read if name.lower() in (*PICTURE_FIELDS, *self.asked_for)}
         return [name for name, content in read.items() if content == "pictures"]
 
 

@@ -23,6 +23,7 @@ OnBad = Callable[[UserError], None]
 
 DIALOGUE_FIELDS = {"messages", "conversations", "conversation", "continuation", "instruction", "prompt", "task"}
 """A record with one of these is no raw text, even if it has a `text`."""
+PICTURE_FIELDS = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
 BASE64 = "data:;base64,"
 """How bytes begin in JSON."""
 

@@ -83,7 +83,8 @@ def _migrate_settings(stored: dict[str, Any]) -> dict[str, Any]:
         later |= {"token_dtype": "detect", "split_by_folder": False}
     if stored.get("task") == "dialogue":
         later |= {"auto_thinking": False, "strip_template": False, "allow_cuts": ["words", "calls"]}
-        later |= {"allow_val_overlap": True, "allow_history_leaks": True, "ignore_fields": ["*"]}
+        later |= {"allow_val_overlap": True, "allow_history_leaks": True}
+        later["ignore_fields"] = ["*", "images", "image", "image_path", "image_paths", "image_url", "image_urls"]
     if stored.get("objective") == "dpo":
         later |= {"disable_dropout": False}
     if stored.get("router_aux_loss_coef"):

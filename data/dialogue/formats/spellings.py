@@ -1,5 +1,7 @@
 """The names under which files hold each field. The first of each is the one that --columns takes."""
 
+from shardtune.data.io.records import PICTURE_FIELDS
+
 MESSAGES = ("messages", "conversations", "conversation")
 LOG = (
     *("turns", "dialog", "dialogue", "utterances", "chat", "transcript", "best_generated_conversation"),
@@ -33,7 +35,7 @@ QUESTION = ("prompt", "question", "query", "input")
 CHOSEN = ("chosen", "preferred_output", "chosen_response")
 REJECTED = ("rejected", "non_preferred_output", "rejected_response", "rejected_messages")
 ARGUMENTS = ("arguments", "parameters", "args", "input")
-IMAGES = ("images", "image", "image_path", "image_paths", "image_url", "image_urls")
+IMAGES = PICTURE_FIELDS
 LABEL = ("label", "kto_tag")
 
 COLUMNS = (
