@@ -12,7 +12,8 @@ from typing import cast
 import numpy as np
 import torch
 import transformers
-from safetensors.torch import load, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 
 from shardtune.configs.errors import RunError, in_units
@@ -36,8 +37,6 @@ from shardtune.trainers.sources.dialogue import DialogueSource
 
 log = logging.getLogger(__name__)
 
-_CHECKSUM_BYTES = 8
-
 
 class TowerOutputs:
     """A file for each picture, named by its content, so all data and all runs with this tower share them."""
@@ -59,21 +58,19 @@ class TowerOutputs:
         """None if it is missing or damaged."""
         if number in self.made_up:
             return self.made_up[number]
-        with suppress(OSError), self._path(number).open("rb") as file:
-            checksum, content = file.read(_CHECKSUM_BYTES), file.read()
-            if checksum == Checksum(content).digest():
-                arrays = load(content)
+        with suppress(OSError, SafetensorError, RuntimeError), safe_open(self._path(number), "pt") as file:
+            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
+            if file.metadata() == _checked(arrays):
                 return Encoded(arrays, [Stretch(int(arrays.pop("tokens")), arrays.pop("shifts"))])
         return None
 
     def put(self, number: int, encoded: Encoded) -> None:
         [(tokens, shifts)] = encoded.stretches
         arrays = encoded.arrays | {"tokens": torch.tensor(tokens), "shifts": shifts}
-        content = save({name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()})
+        arrays = {name: array.clone(memory_format=torch.contiguous_format) for name, array in arrays.items()}
         draft = self.entry.folder / f".{secrets.token_hex(8)}.draft"  # the jobs of a sweep may write the same picture
         with writing(self.entry.folder):
-            with draft.open("xb") as file:
-                file.writelines([Checksum(content).digest(), content])
+            draft.write_bytes(save(arrays, _checked(arrays)))
             draft.replace(self._path(number))
 
     def bytes_for(self, tokens: int) -> int:
@@ -81,7 +78,7 @@ class TowerOutputs:
         return tokens * sum(array.nbytes for array in example.arrays.values()) // example.stretches[0].tokens
 
     def _path(self, number: int) -> Path:
-        return self.entry.folder / f"{self.pictures.digest(number)}.features"
+        return self.entry.folder / f"{self.pictures.digest(number)}.safetensors"
 
 
 def store_tower_outputs(plan: Plan, engine: Engine, paths: FastPaths) -> FastPaths:
@@ -153,15 +150,23 @@ def _wanted(plan: Plan) -> dict[int, int]:
 
 def _tower_digest(vision: Vision) -> str:
     """Of the tower as it is loaded, whatever files and adapters that came from."""
-
-    def add(tensor: Tensor) -> None:
-        digest.update(tensor.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
-
     stated = {name: value for name, value in vision.lm.config.to_diff_dict().items() if "vision" in name}
     digest = Checksum(json.dumps(stated, sort_keys=True, default=str).encode())
     for weight in vision.tower_weights:
         with gathered([weight]):
-            add(weight)
+            digest.update(_bytes_of(weight))
     for buffer in (buffer for tower in vision_towers(vision.lm) for buffer in tower.buffers()):
-        add(buffer)
+        digest.update(_bytes_of(buffer))
     return digest.hexdigest()
+
+
+def _checked(arrays: dict[str, Tensor]) -> dict[str, str]:
+    digest = Checksum()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(_bytes_of(array))
+    return {"checksum": digest.hexdigest()}
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().flatten().view(torch.uint8).numpy().data

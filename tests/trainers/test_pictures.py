@@ -1,6 +1,7 @@
 """Training on pictures gives the update of plain transformers, on any layout."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from functools import partial
@@ -132,8 +133,11 @@ def test_a_resume_on_another_layout_goes_on_unless_a_picture_has_changed(picture
     assert refused.statuses == [2] and "fingerprint" in refused.output, refused.output
 
     picture.write_bytes(original)
-    shutil.rmtree("cache")
+    for number, stored in enumerate(sorted(Path("cache").glob("dataset_vision*/*.safetensors"))[:3]):
+        content = stored.read_bytes()
+        stored.write_bytes([b"", content[:-9], content[:-99] + bytes([content[-99] ^ 1]) + content[-98:]][number])
     resumed = train(1, **flags)
+    assert re.search("The vision tower took .* for 3 pictures", resumed.output)
     assert "Resuming after step 2" in resumed.output
     assert_follows(resumed, curve)
 

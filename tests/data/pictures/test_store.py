@@ -17,6 +17,7 @@ from shardtune.data.dialogue.preparation import prepare_dialogues
 from shardtune.data.hub.download import data_at_hand
 from shardtune.data.hub.local_copy import with_records_as_files
 from shardtune.data.pictures import store
+from shardtune.trainers.checkpoints.migrations import migrate_state
 from shardtune.trainers.distributed.hardware import device_at_hand
 from shardtune.trainers.resolve import resolve
 from tests.support.dialogues import make, template_of
@@ -150,6 +151,19 @@ def test_a_folder_of_pictures_with_its_metadata_is_read_as_datasets_reads_it(hub
         Path("set", name).parent.mkdir(parents=True, exist_ok=True)
         Path("set", name).write_bytes(content)
     assert widths("hf:sea/folder") == widths("hf:set") == ["<2>", "<1>"]
+
+
+def test_a_run_that_read_no_pictures_gets_the_same_rows_as_it_did(hub):
+    def rows(name, **flags):
+        settings = TrainSettings.parse({"data": f"hf:sea/{name}", "val_ratio": 0} | flags)
+        return data_at_hand(settings, Path("cache").absolute(), {}, may_overlap=False)["data"][0].read_bytes()
+
+    both = dict.fromkeys(("image", "photo"), {"bytes": png(1), "path": None})
+    hub.push("sea/with", {"train.parquet": parquet([asked(None) | both], **dict.fromkeys(both, datasets.Image()))})
+    hub.push("sea/without", {"train.parquet": parquet([asked(None)])})
+    ignored = migrate_state({"settings": {"task": "dialogue"}, "progress": {}})["settings"]["ignore_fields"]
+    assert rows("with", ignore_fields=ignored) == rows("without") != rows("with", ignore_fields=["*"])
+    assert b"photo" in rows("with", ignore_fields=["*"], columns=["images=photo"])
 
 
 def test_a_data_set_names_no_file_outside_itself(hub):
