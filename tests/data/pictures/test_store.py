@@ -158,7 +158,7 @@ def test_a_run_that_read_no_pictures_gets_the_same_rows_as_it_did(hub):
         settings = TrainSettings.parse({"data": f"hf:sea/{name}", "val_ratio": 0} | flags)
         return data_at_hand(settings, Path("cache").absolute(), {}, may_overlap=False)["data"][0].read_bytes()
 
-    both = dict.fromkeys(("image", "photo"), {"bytes": png(1), "path": None})
+    both = {name: {"bytes": png(1), "path": None} for name in ("image", "photo")}
     hub.push("sea/with", {"train.parquet": parquet([asked(None) | both], **dict.fromkeys(both, datasets.Image()))})
     hub.push("sea/without", {"train.parquet": parquet([asked(None)])})
     ignored = migrate_state({"settings": {"task": "dialogue"}, "progress": {}})["settings"]["ignore_fields"]

@@ -31,11 +31,11 @@ def test_a_trained_towers_activations_and_arithmetic_are_near_the_real_ones(pict
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        features = vision.features(pixels)
+        features = vision.embedded(pixels)
     real = sum(kept.values()) - sum(kept.get(weight.data_ptr(), 0) for weight in lm.parameters())
     lm.set_attn_implementation("eager")  # the counter does not know the CPU's kernel
     with FlopCounterMode(display=False) as counter:
-        vision.features(pixels)
+        vision.embedded(pixels)
     cost, tokens = plan.estimate.model.vision, plan.estimate.work.picture_tokens
     in_row = cost.load.fullest_share * plan.settings.max_length
     if name != "gemma4":  # at so small a width, most of what it keeps is its mask

@@ -88,8 +88,8 @@ def noting_logits():
 
 @pytest.mark.parametrize("family", pictures.FAMILIES)
 def test_a_mixed_batch_gets_the_replies_of_plain_transformers(family, picture_models, flags, monkeypatch):
-    folder, seen, features = with_stops_and_a_penalty(picture_models(family)), [], Vision.features
-    monkeypatch.setattr(Vision, "features", lambda *arguments: seen.append(1) or features(*arguments))
+    folder, seen, embedded = with_stops_and_a_penalty(picture_models(family)), [], Vision.embedded
+    monkeypatch.setattr(Vision, "embedded", lambda *arguments: seen.append(1) or embedded(*arguments))
     with noting_logits() as found:
         generate(folder, **flags, batch_size=5)
     [(replies, prompts)], records = calls(), pictures.chats()
