@@ -41,7 +41,7 @@ class Processor:
             except ImportError as error:
                 raise UserError(
                     f"The processor of {name} lacks a package. Pictures need the extra `vision`: pip install pillow "
-                    f"torchvision. {first_line(error)}"
+                    f"torchvision. {first_line(error).partition('. ')[0]}."
                 ) from error
         if not all(getattr(self.own, part, None) for part in ("image_processor", "image_token")):
             raise UserError(f"{name} has no processor for pictures. Its preprocessor_config.json may be missing.")
