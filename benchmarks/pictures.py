@@ -26,7 +26,7 @@ def measured(inputs, job):
 
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.pictures", description=__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[16, 160])
+    parser.add_argument("--counts", type=int, nargs="+", default=[16, 160, 640])
     parser.add_argument("--corpus", type=Path, default=PERSONA_CHAT, help="Holds users.json, for the tokenizer.")
     arguments = parser.parse_args()
     [job] = next(row.ours for row in rows_of(ONE_TILE) if row.name == "pictures")
