@@ -19,6 +19,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
+import torch
 from torch.distributed import TCPStore
 
 from tests.support.families import load_published
@@ -133,6 +134,7 @@ def _be_a_rank(environment, output, setup, argv):
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     gc.freeze()  # DeepSpeed collects garbage often, and would walk all that was imported
+    torch.set_num_threads(1)  # after a fork torch renews its pool at the first use, and two threads would race to do it
     if setup:
         setup()
     main(argv)
