@@ -127,8 +127,9 @@ FAMILIES = {
         _like("qwen3_vl", rope_parameters=_ALL_AXES, num_attention_heads=2, num_key_value_heads=1)[1],
         _windowed_qwen,
     ),
-    "gemma4": (*_like("gemma4", use_bidirectional_attention="vision", sliding_window=24), _gemma4),
-    "gemma3": (*_like("gemma3_vision", query_pre_attn_scalar=4), _gemma3),
+    # Gemma's norms over only a few values would magnify rounding, to 1e-4 of a gradient's norm in eight steps.
+    "gemma4": (*_like("gemma4", use_bidirectional_attention="vision", sliding_window=24, hidden_size=48), _gemma4),
+    "gemma3": (*_like("gemma3_vision", head_dim=16, query_pre_attn_scalar=16), _gemma3),
     "mistral3": (*_like("mistral3"), _mistral3),
     "idefics3": ("idefics3", _like("llama", model_type="llama", tie_word_embeddings=False)[1], _idefics3),
 }

@@ -17,16 +17,13 @@ from safetensors.torch import load_file
 from transformers import AutoProcessor
 
 from shardtune.data.order import shuffled
-from tests.support import cuda_path, pictures, reference, tiny
+from tests.support import cuda_path, pictures, tiny
 from tests.support.families import load_published
 from tests.support.jobs import Job, train
 from tests.support.picture_reference import BETA, PROJECTOR, TOWER, Plain, samples_of
-from tests.support.reference import OPTIMIZER, small_buckets
+from tests.support.reference import OPTIMIZER, assert_follows, small_buckets
 
 pytestmark = pytest.mark.multiprocess
-
-assert_follows = partial(reference.assert_follows, tolerance=1e-4)
-"""These models have large weights, so that a wrong picture shows. Rounding then moves the reference itself by 1e-5."""
 
 TOTAL = 4
 FIRST_EPOCH = [[3], [4], [2], [0, 6], [5], [7], [1]]
@@ -211,4 +208,4 @@ def test_the_published_smolvlm_follows_plain_transformers(smolvlm):
         run = train(ranks, **flags)
         assert run.paths["trees"] and run.paths["stored_vision"]
         exported = PeftModel.from_pretrained(load_published(smolvlm, dtype=torch.float32), run.folder / "model")
-        assert_follows(run, curve, exported.state_dict())
+        assert_follows(run, curve, exported.state_dict(), tolerance=1e-4)  # its gradient's norm agrees to 2e-5
