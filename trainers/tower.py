@@ -19,7 +19,7 @@ from torch import Tensor
 from shardtune.configs.errors import RunError, in_units
 from shardtune.data.io.progress import progress
 from shardtune.data.io.workers import map_ahead
-from shardtune.data.pictures.marks import id_of
+from shardtune.data.pictures.marks import tokens_by_picture
 from shardtune.data.storage.atomic import writing
 from shardtune.data.storage.cache import Entry, cached
 from shardtune.data.storage.checksums import Checksum
@@ -142,9 +142,7 @@ def _wanted(plan: Plan) -> dict[int, int]:
             indices = examples.indices(1, range(seen))
         for index in indices:
             for sample in examples.samples_of(np.array([index])):
-                ids, counts = np.unique(sample.ids[sample.ids < 0], return_counts=True)
-                for each, count in zip(ids.tolist(), counts.tolist(), strict=True):
-                    wanted[id_of(each)] = count
+                wanted |= tokens_by_picture(sample.ids)
     return wanted
 
 

@@ -89,9 +89,8 @@ class LocalCopy:
 
         def build(folder: Path) -> dict[str, Any]:
             parts = (islice(self._values(name), rows.start, rows.stop) for name, rows in self._rows(split))
-            if not _write_rows(chain.from_iterable(parts), folder / _ROWS, f"slicing {self.data.name}"):
+            if not self._copy(chain.from_iterable(parts), split, folder, "slicing"):
                 raise UserError(f"The split {split} of {self.data.name} has no rows. Take a larger slice.")
-            note_origin(folder, self.data, [file for name in names_in(split) for file in self.splits[name]])
             return {}
 
         return [self._cached(split, build, self._pictures(names_in(split)[0])).folder / _ROWS]
@@ -125,14 +124,18 @@ class LocalCopy:
 
         def build(folder: Path) -> dict[str, Any]:
             records = DataSet(self.data, self.subset, [split]).records(pictures=pictures)
-            _write_rows((record.value for record in records), folder / _ROWS, f"reading {self.data.name}")
-            note_origin(folder, self.data, [file for name in names_in(split) for file in self.splits[name]])
+            self._copy((record.value for record in records), split, folder, "reading")
             return {}
 
         if not (files := self._described(split)["files"]):
             return [self._cached(split, build, pictures := self._pictures(split)).folder / _ROWS]
         root = Path(self.data.name) if self.data.is_folder else download(self.data, list(map(glob.escape, files)))
         return [root / file for file in files]
+
+    def _copy(self, rows: Iterable[Any], split: str, folder: Path, doing: str) -> int:
+        count = _write_rows(rows, folder / _ROWS, f"{doing} {self.data.name}")
+        note_origin(folder, self.data, [file for name in names_in(split) for file in self.splits[name]])
+        return count
 
     def _described(self, split: str) -> dict[str, Any]:
         """Its files, if they can be read as they are, or else its columns."""

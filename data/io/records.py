@@ -29,7 +29,7 @@ BASE64 = "data:;base64,"
 
 _PARQUET_ROWS_AT_ONCE, _ROWS_WITH_BYTES_AT_ONCE = 256, 8
 _RECORDS_AT_ONCE, _CHARS_AT_ONCE = 256, 1 << 19
-_MODES_OF_PNG, _ORIENTATION = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA"), 0x112
+_MODES_OF_PNG = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
 _HEAD_CHARS = 1 << 16
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"\s*')
 
@@ -63,10 +63,12 @@ def as_plain(value: Any) -> Any:
     if isinstance(value, bytes | bytearray):
         return BASE64 + base64.b64encode(value).decode()
     if hasattr(value, "getexif"):  # a picture of Pillow's
+        from PIL import ExifTags
+
         kind = {"format": "PNG", "compress_level": 1} if value.mode in _MODES_OF_PNG else {"format": "TIFF"}
         try:
             value.load()
-            upright = {"exif": exif} if (exif := value.getexif()).get(_ORIENTATION, 1) != 1 else {}
+            upright = {"exif": exif} if (exif := value.getexif()).get(ExifTags.Base.Orientation, 1) != 1 else {}
             value.save(file := io.BytesIO(), **kind, **upright)
         except Exception as error:  # each decoder raises its own kinds
             name = getattr(value, "filename", "") or f"of mode {value.mode}"

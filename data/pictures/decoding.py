@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 """Pillow knows more, but runs Ghostscript for EPS, and the size that an icon states need not be its own."""
-_ORIENTATION = 0x112
 _TURNS = dict(
     enumerate(
         ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
@@ -36,11 +35,11 @@ def check(file: IO[bytes], name: str, most_pixels: int) -> None:
 
 def decoded(file: IO[bytes], name: str, most_pixels: int) -> "Image":
     with _opened(file, name, most_pixels) as image:
-        from PIL import Image
+        from PIL import ExifTags, Image
 
         image.load()
         # `ImageOps.exif_transpose` also writes the other tags anew, and fails on those of many a camera.
-        if turn := _TURNS.get(image.getexif().get(_ORIENTATION, 1)):
+        if turn := _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1)):
             image = image.transpose(Image.Transpose[turn])
         if image.mode.startswith("I"):  # `convert` would make all above 255 white
             image = Image.fromarray(np.rint(np.asarray(image) / np.float32(257)).astype(np.uint8))

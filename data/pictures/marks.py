@@ -31,4 +31,10 @@ def id_of(number: int) -> int:
 
 def numbers_of(ids: NDArray[np.integer]) -> list[int]:
     """The pictures that the ids show, each once."""
-    return list(map(id_of, np.unique(ids[ids < 0]).tolist()))
+    return list(tokens_by_picture(ids))
+
+
+def tokens_by_picture(ids: NDArray[np.integer]) -> dict[int, int]:
+    """For the number of each picture among the ids, how many stand for it."""
+    shown, counts = np.unique(ids[ids < 0], return_counts=True)
+    return dict(zip(map(id_of, shown.tolist()), counts.tolist(), strict=True))

@@ -8,7 +8,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from shardtune.configs.train import TrainSettings
 from shardtune.data.dialogue.samples import Samples
 from shardtune.data.examples import RankBatches
-from shardtune.data.pictures.marks import id_of
+from shardtune.data.pictures.marks import tokens_by_picture
 from shardtune.trainers.distributed.weights import count_parameters, projectors, vision_towers
 from shardtune.trainers.estimate.memory import PictureLoad, VisionCost, bytes_of
 from shardtune.trainers.lm.picture_inputs import PictureInputs
@@ -23,8 +23,7 @@ def picture_load(samples: Samples, host: PictureInputs) -> PictureLoad:
     for index in range(0, len(samples), -(-len(samples) // _SAMPLES_TO_MEASURE)):
         ids = samples[index].ids
         fullest = max(fullest, float(np.mean(ids < 0)))
-        shown, counts = np.unique(ids[ids < 0], return_counts=True)
-        tokens.update(zip(map(id_of, shown.tolist()), counts.tolist(), strict=True))
+        tokens |= tokens_by_picture(ids)
     processed = host.processed([max(tokens, key=tokens.__getitem__, default=host.made_up[0])])
     pixels, own_tokens = processed.inputs["pixel_values"], len(host.places(processed)[0])
     tile = pixels.shape[-3:].numel()
